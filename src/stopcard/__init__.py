@@ -1,0 +1,71 @@
+"""Cooperative cancellation and end-to-end time budgets, for plain code, threads, asyncio and trio.
+
+A `CancellationSource` can ask for a stop. Its `CancellationToken` carries that request, and the
+work decides where it is safe to look: `token.check()` raises `Cancelled`, and so do the waits.
+Sources can be linked to other tokens and given a timeout. No thread is ever killed.
+
+A scope makes a token current, so that `check()` and the waits find it unasked. In a task it also
+interrupts awaits. `Cancelled` travels up to the token's owner, which raises `DeadlineExceeded` if
+its own limit ran out or, if it is a boundary, returns a `StopReport` of what it observed.
+
+A `DeadlineBudget` is such a boundary, with one allowance that its stages share:
+
+    with DeadlineBudget(2.0) as budget:
+        with budget.stage("profile") as token:
+            profile = load_profile(token)
+        with budget.stage("render") as token:  # has what is left
+            page = render(profile, token)
+"""
+
+from ._core.clock import Clock, SystemClock
+from ._core.errors import Cancelled, DeadlineExceeded
+from ._core.registration import Registration
+from ._core.source import CancellationSource
+from ._core.token import NEVER, CancellationToken
+from ._scopes.current import check, current_token
+from ._scopes.scope import scope
+from ._scopes.shield import shield
+from ._waits.as_cancellation import as_cancellation
+from ._waits.guard import guard
+from ._waits.results import result_of, result_of_async
+from ._waits.sleep import sleep, sleep_async
+from ._workflows.budget import DeadlineBudget
+from ._workflows.commands import Command, Invoker
+from ._workflows.listeners import on_report
+from ._workflows.observe import observe, observe_async
+from ._workflows.records import StageRecord
+from ._workflows.report import StopKind, StopReport
+from ._workflows.stage import stage
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "NEVER",
+    "CancellationSource",
+    "CancellationToken",
+    "Cancelled",
+    "Clock",
+    "Command",
+    "DeadlineBudget",
+    "DeadlineExceeded",
+    "Invoker",
+    "Registration",
+    "StageRecord",
+    "StopKind",
+    "StopReport",
+    "SystemClock",
+    "as_cancellation",
+    "check",
+    "current_token",
+    "guard",
+    "observe",
+    "observe_async",
+    "on_report",
+    "result_of",
+    "result_of_async",
+    "scope",
+    "shield",
+    "sleep",
+    "sleep_async",
+    "stage",
+]

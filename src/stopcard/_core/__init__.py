@@ -1,0 +1,1 @@
+"""Durations, clocks, tokens and sources. `node` pulls requests; `watch` pushes them."""

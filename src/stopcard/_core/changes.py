@@ -1,0 +1,88 @@
+"""Everything that alters a token which others can see. Each leaves a settled token as it is."""
+
+from __future__ import annotations
+
+from .._typing import TYPE_CHECKING
+from .node import invalidate_views
+from .request import TIMED_OUT, Request
+from .watch import connect, deliver, tidy
+
+if TYPE_CHECKING:
+    from .node import Node
+
+
+def cancel(token: Node, reason: object, timed_out: bool = False) -> bool:
+    """Request the token and tell its watchers. Return whether this call made the request."""
+    request = None
+    if token._left() != 0 and not token._fate:
+        request = Request(token._clock, reason, timed_out)
+        token._live = True
+        token._fate.append(request)
+    if token._left() == 0 and token._watch:
+        deliver(token)
+    return request is not None and token._fate[0] is request
+
+
+def close(token: Node) -> None:
+    """Freeze a token that the caller has just read, so that a pending request is on record.
+
+    A requested token keeps its links and its timer until the delivery on its way has used them.
+    """
+    fate = token._fate
+    if not fate:
+        fate.append(None)
+    if fate[0] is None:
+        token._parents = ()
+        token._deadline = None
+        if token._shared:
+            invalidate_views()
+        if token._watch is not None:
+            tidy(token)
+
+
+def expire_in(token: Node, ns: int, now: int) -> None:
+    """Give a new token, which nobody else has yet, its deadline."""
+    if ns <= 0:
+        expire(token)
+    token._deadline = now + ns
+
+
+def expire(token: Node) -> None:
+    """Have the deadline pass now, after any request that was made at the same clock reading."""
+    cancel(token, TIMED_OUT, timed_out=True)
+
+
+def set_deadline(token: Node, due: int | None) -> None:
+    """Replace the deadline of a token that the caller has just read as open."""
+    token._live = True
+    token._deadline = due
+    if token._shared:
+        invalidate_views()
+    if token._watch is not None:
+        _refresh(token)
+
+
+def set_parents(token: Node, parents: tuple[Node, ...]) -> None:
+    """Replace the parents of a token that the caller has just read as open."""
+    token._parents = parents
+    invalidate_views()  # its own view too
+    if token._watch:
+        connect(token)
+        _refresh(token)
+
+
+def retire(token: Node, parents: tuple[Node, ...]) -> None:
+    """End the limit of a token that has just been read as open: it now only follows `parents`."""
+    if not parents:
+        close(token)
+        return
+    if token._deadline is not None:
+        set_deadline(token, None)
+    if parents != token._parents:
+        set_parents(token, parents)
+
+
+def _refresh(token: Node) -> None:
+    tidy(token)
+    if token._left() == 0:  # the timer that was just dropped may have been about to deliver this
+        deliver(token)

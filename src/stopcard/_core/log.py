@@ -1,0 +1,13 @@
+"""The `stopcard` logger, imported only when there is something to say."""
+
+
+def warning(message: str, *args: object) -> None:
+    import logging
+
+    logging.getLogger("stopcard").warning(message, *args)
+
+
+def exception(message: str, *args: object) -> None:
+    import logging
+
+    logging.getLogger("stopcard").exception(message, *args)

@@ -1,0 +1,230 @@
+"""A token's state, and how a read pulls a request down from its ancestors.
+
+No lock is taken anywhere, so a signal handler or `__del__` may run between any two lines.
+
+1. `_fate` is empty while a token is open. Its first entry is final: a `Request`, or None for
+   closed. Racing writers all append, and the first one wins.
+2. A token gets an ancestor's request only after the tokens in between have it, so closing one of
+   those and passing through it cannot both succeed.
+3. `_view` caches what the ancestors amount to: that none is requested, and their nearest
+   deadlines. It holds for as long as its stamp is the current one.
+4. A reader takes the stamp, sets a parent's `_shared`, and then reads the parent. A writer changes
+   the token and then, if it is `_shared`, replaces the stamp. So one always notices the other.
+5. Whoever sees a fate replaces the stamp on its writer's behalf. Once one thread has seen a
+   request, then, no descendant can read as open.
+"""
+
+from __future__ import annotations
+
+from .._typing import TYPE_CHECKING
+from . import clock as clocks
+from .hooks import checkpoint as _probes
+from .request import TIMED_OUT, Request
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+
+    from .clock import Clock
+    from .watch import Watch
+
+    # The stamp, the nearest deadline on the token's own clock, and the nearest on each other one.
+    Deadlines = tuple[tuple[Clock, int], ...]
+    View = tuple[object, int | None, Deadlines]
+
+_STALE: View = (None, None, ())
+_NO_VIEWS: dict[Node, View] = {}
+
+_stamp = object()
+
+
+def invalidate_views() -> None:
+    global _stamp
+    _stamp = object()
+
+
+class Node:
+    """The state behind a `CancellationToken`. Once others can see it, `changes` alone alters it."""
+
+    __slots__ = (
+        "__weakref__",
+        "_clock",
+        "_clock_distance",  # links up to the ancestor that was given the clock; None if none was
+        "_deadline",
+        "_fate",
+        "_live",  # False while no request is possible, so that a check needs to read nothing else
+        "_parents",
+        "_shared",
+        "_view",
+        "_watch",
+    )
+
+    def __init__(self, parents: tuple[Node, ...], clock: Clock | None = None) -> None:
+        distance = None
+        if clock is None:
+            clock = clocks.default
+            for parent in parents:
+                above = parent._clock_distance
+                if above is not None and (distance is None or above + 1 < distance):
+                    clock, distance = parent._clock, above + 1
+        elif isinstance(clock, clocks.Clock):
+            distance = 0
+        else:
+            raise TypeError(f"clock must be an instance of stopcard.Clock or None, not {clock!r}")
+        self._clock: Clock = clock
+        self._clock_distance: int | None = distance
+        self._deadline: int | None = None
+        self._fate: list[Request | None] = []
+        self._live = True
+        self._parents = parents
+        self._shared = False
+        self._view = _STALE
+        self._watch: Watch | None = None
+
+    def _left(self, now: int | None = None, checkpoint: bool = False) -> int | None:
+        """Nanoseconds to the nearest deadline: None without one, and 0 if and only if requested.
+
+        `now` is a reading of this token's clock, for a caller that has one already.
+        """
+        if _probes and checkpoint:
+            for probe in _probes.copy():
+                probe(self)
+        if self._fate:
+            if self._shared:  # invariant 5
+                invalidate_views()
+                self._shared = False
+            return None if self._fate[0] is None else 0
+        due = self._deadline
+        elsewhere: Deadlines = ()
+        if self._parents:
+            stamp, inherited, elsewhere = self._view
+            if stamp is not _stamp:
+                view = self._inherit(_stamp, _NO_VIEWS) or _settle(self)
+                if self._fate:
+                    return self._left()
+                stamp, inherited, elsewhere = view
+            if inherited is not None and (due is None or inherited < due):
+                due = inherited
+        if due is not None:
+            left = due - (self._clock.now_ns() if now is None else now)
+        elif not elsewhere:
+            return None
+        else:
+            left = None
+        if elsewhere:
+            nearest = min(when - clock.now_ns() for clock, when in elsewhere)
+            left = nearest if left is None else min(left, nearest)
+        if left is not None and left <= 0:
+            _settle(self)
+            return self._left()
+        return left
+
+    def _inherit(self, stamp: object, known: dict[Node, View]) -> View | None:
+        """Rebuild the view from the parents'. Return None if one is requested or out of date."""
+        clock = self._clock
+        due = None
+        elsewhere: Deadlines = ()
+        for parent in self._parents:
+            if not parent._shared:
+                parent._shared = True  # invariant 4
+            if parent._fate:
+                if parent._fate[0] is None:
+                    continue
+                return None
+            nearest = parent._deadline
+            others: Deadlines = ()
+            if parent._parents:
+                seen, inherited, others = known.get(parent) or parent._view
+                if seen is not stamp:
+                    return None
+                if inherited is not None and (nearest is None or inherited < nearest):
+                    nearest = inherited
+            if others or (nearest is not None and parent._clock is not clock):
+                due, elsewhere = _merge(
+                    clock, (clock, due), (parent._clock, nearest), *elsewhere, *others
+                )
+            elif nearest is not None and (due is None or nearest < due):
+                due = nearest
+        view = self._view = (stamp, due, elsewhere)
+        return view
+
+    def _request(self) -> Request | None:
+        """The request on record, without looking for a new one."""
+        return self._fate[0] if self._fate else None
+
+    def _ran_out(self) -> bool:
+        """Whether the request on record is this token's own deadline, and not an ancestor's."""
+        request = self._request()
+        return (
+            request is not None
+            and request.timed_out
+            and all(parent._request() is not request for parent in self._parents)
+        )
+
+    def _lineage(self, admit: Callable[[Node], bool] = bool) -> Iterator[Node]:
+        """This token and, once each, the ancestors that can be reached through admitted ones."""
+        found, seen = [self], {self}
+        for node in found:
+            yield node
+            for parent in node._parents:
+                if parent not in seen and admit(parent):
+                    seen.add(parent)
+                    found.append(parent)
+
+
+def _merge(own: Clock, *deadlines: tuple[Clock, int | None]) -> tuple[int | None, Deadlines]:
+    """The nearest deadline on the clock `own`, and the nearest on each other clock."""
+    nearest: dict[int, tuple[Clock, int]] = {}  # by id: a clock need not be hashable
+    for clock, due in deadlines:
+        if due is not None and (id(clock) not in nearest or due < nearest[id(clock)][1]):
+            nearest[id(clock)] = (clock, due)
+    return nearest.pop(id(own), (own, None))[1], tuple(nearest.values())
+
+
+def _settle(target: Node) -> View:
+    """Give `target` and its ancestors, top down, each its earliest request or a fresh view."""
+    stamp = _stamp
+    readings: dict[int, int] = {}
+
+    def now(clock: Clock) -> int:
+        # One reading for the whole walk, so that no deadline is passed over for a later one.
+        if id(clock) not in readings:
+            readings[id(clock)] = clock.now_ns()
+        return readings[id(clock)]
+
+    def holds(node: Node, view: View) -> bool:
+        seen, due, elsewhere = view
+        if seen is not stamp or (due is not None and due <= now(node._clock)):
+            return False
+        return not any(when <= now(clock) for clock, when in elsewhere)
+
+    known: dict[Node, View] = {}  # not read back from the tokens, where other walks write too
+    stack = [target]
+    while stack:
+        node = stack[-1]
+        if node in known or node._fate:
+            stack.pop()
+            continue
+        earliest = None
+        view: View | None = node._view
+        if not holds(node, node._view):
+            parents = node._parents
+            if unknown := [each for each in parents if each not in known and not each._fate]:
+                stack += unknown  # invariant 2
+                continue
+            view = node._inherit(stamp, known)
+            for parent in parents:
+                request = parent._request()
+                if request is not None and (earliest is None or request.precedes(earliest)):
+                    earliest = request
+        if node._deadline is not None:
+            # The clock first: a deadline that is read first may be postponed before it passes.
+            reading, due = now(node._clock), node._deadline
+            if due is not None and due <= reading:
+                request = Request(node._clock, TIMED_OUT, True, due)
+                if earliest is None or request.precedes(earliest):
+                    earliest = request
+        if earliest is not None:
+            node._fate.append(earliest)
+        elif view is not None:
+            known[node] = view
+    return known.get(target, _STALE)

@@ -1,0 +1,193 @@
+"""When a request interrupts a task. How it does so is left to each framework's adapter."""
+
+from __future__ import annotations
+
+from ..._typing import TYPE_CHECKING
+from ..clock import SYSTEM
+from ..watch import unwatch, watch
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any, ClassVar, Protocol
+
+    from ..node import Node
+
+    class Parking(Protocol):
+        """Where a task waits."""
+
+        async def wait(self, seconds: float | None) -> None: ...
+
+        def wake(self) -> None:
+            """End the wait, from the framework's own thread."""
+
+        def wake_soon(self) -> None:
+            """End the wait, from any thread."""
+
+
+class Task:
+    """A handle on a task. Between `enter` and `leave` it is one scope's hold on that task.
+
+    The holds on a task form a chain. When any of them is requested, the innermost one that is
+    affected takes the interrupt, and all that are requested by then have spent theirs. Only
+    `wake` may be called from another thread.
+    """
+
+    __slots__ = (
+        "armed",  # whether this scope's token interrupts
+        "inner",
+        "interrupts",  # how many this scope has taken
+        "native",
+        "outer",
+        "shields",
+        "spent",
+        "token",  # None once left
+        "watched",
+    )
+
+    parked: ClassVar[dict[object, tuple[Node, Parking]]] = {}
+    """The token that each task is blocked on, for tasks inside one of stopcard's own waits."""
+
+    interrupts_once: ClassVar[bool]
+    native: Any
+    armed: bool
+
+    def enter(
+        self, token: Node, outer: Task | None, armed: bool, shields: bool, private: bool
+    ) -> None:
+        """Begin to interrupt for `token`.
+
+        A `private` token is requested only by its parents and by the deadline that it has now.
+        """
+        covered = None
+        if outer is not None:
+            if outer.native is self.native:
+                outer.inner = self
+                if outer.armed and not shields:
+                    covered = outer.token  # whoever hears of its request finds this scope too
+            else:
+                outer = None  # a child task inherits checks, not interrupts
+        self.token: Node | None = token
+        self.outer: Task | None = outer
+        self.inner: Task | None = None
+        self.armed = armed
+        self.shields = shields
+        self.spent = False
+        self.interrupts = 0
+        self.watched: tuple[Node, ...] = ()
+        self.open()
+        if not armed or token is covered:
+            return
+        sources: tuple[Node, ...] = (token,)
+        if private and (
+            token._deadline is None or (token._clock is SYSTEM and self.wake_at(token._deadline))
+        ):
+            sources = token._parents
+        for source in sources:
+            if source is not covered:
+                self.watched += (source,)
+                watch(source, self)
+        if (self.watched or token._fate) and token._left() == 0:
+            self.wake()
+
+    def leave(self, error: BaseException | None) -> BaseException | None:
+        """Let go of the task. Return `error`, with this scope's interrupt as a `Cancelled`."""
+        token, outer = self.token, self.outer
+        assert token is not None
+        self.token = None
+        for source in self.watched:
+            unwatch(source, self)
+        if outer is not None:
+            outer.inner = self.inner
+        error = self.close(token, error)
+        if outer is not None:
+            if not self.interrupts_once and self.interrupts:
+                outer.interrupt_again()
+            elif self.shields:
+                outer.recheck()
+        return error
+
+    def wake(self) -> None:
+        self.call_soon(self.deliver)
+
+    def reach(self) -> list[Task]:
+        """The scopes that can interrupt the task now and are requested, innermost first."""
+        hold: Task | None = self
+        while hold is not None and hold.inner is not None:
+            hold = hold.inner
+        requested = []
+        while hold is not None:
+            if hold.token is not None and hold.token._left() == 0:
+                requested.append(hold)
+            hold = None if hold.shields else hold.outer
+        return requested
+
+    def deliver(self, patient: bool = True) -> None:
+        """Interrupt the task if a scope calls for it. On asyncio, only while it is suspended."""
+        if self.token is None:
+            return
+        requested = self.reach()
+        if not any(hold.armed and not hold.spent for hold in requested):
+            return
+        if (parked := self.parked.get(self.native)) and parked[0]._left() == 0:
+            parked[1].wake()  # that wait reports the stop by itself
+        if patient and self.has_result():
+            # Once only, or a stream that is always ready would outrun its stop.
+            self.call_soon(lambda: self.deliver(patient=False))
+            return
+        for hold in requested:
+            hold.spent = True
+        requested[0].interrupts += 1
+        requested[0].interrupt()
+
+    def note_stop(self, token: Node) -> None:
+        """A `Cancelled` is being raised in the task. If it is a scope's, that is its interrupt."""
+        if self.interrupts_once:
+            requested = self.reach()
+            if any(hold.token and hold.token._request() is token._request() for hold in requested):
+                for hold in requested:
+                    hold.spent = True
+
+    def interrupt_again(self) -> None:
+        for hold in self.reach():
+            hold.spent = False
+        self.recheck()
+
+    def recheck(self) -> None:
+        """From inside the task: make sure that a request that is due interrupts its next await."""
+        if not self.interrupts_once:
+            self.deliver()
+        elif requested := self.reach():
+            requested[-1].wake()  # the outermost, since the others may be left before it runs
+
+    # What an adapter provides.
+
+    def open(self) -> None:
+        raise NotImplementedError
+
+    def close(self, token: Node, error: BaseException | None) -> BaseException | None:
+        raise NotImplementedError
+
+    def interrupt(self) -> None:
+        raise NotImplementedError
+
+    def call_soon(self, callback: Callable[[], object]) -> bool:
+        """From any thread. Return False if the framework has shut down."""
+        raise NotImplementedError
+
+    def parking(self) -> Parking:
+        raise NotImplementedError
+
+    async def pause(self, seconds: float) -> None:
+        """The framework's own sleep."""
+        raise NotImplementedError
+
+    def wake_at(self, due: int) -> bool:
+        """Call `deliver` at a system time, if the framework can do so more cheaply than a timer."""
+        return False
+
+    def has_result(self) -> bool:
+        """Whether an interrupt now would replace something that the task is about to receive."""
+        return False
+
+    def hold_off(self) -> None:
+        """Keep an interrupt that an outer scope has already made out of this one."""

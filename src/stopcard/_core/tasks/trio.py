@@ -1,0 +1,84 @@
+"""Interrupts and waits on trio."""
+
+from __future__ import annotations
+
+import trio
+
+from ..._typing import TYPE_CHECKING
+from ..errors import stop_for
+from .task import Task
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from ..node import Node
+
+# Before 0.29 the only way to ask is to fail, which is several times slower.
+_maybe_in_task: Callable[[], bool] = getattr(trio.lowlevel, "in_trio_task", lambda: True)
+
+
+def running_task() -> TrioTask | None:
+    if not _maybe_in_task():
+        return None
+    task = TrioTask()
+    try:
+        task.native = trio.lowlevel.current_task()
+    except RuntimeError:
+        return None
+    task.run = trio.lowlevel.current_trio_token()
+    return task
+
+
+class TrioTask(Task):
+    __slots__ = ("cancel_scope", "run")
+
+    interrupts_once = False
+    run: trio.lowlevel.TrioToken
+
+    def open(self) -> None:
+        self.cancel_scope = trio.CancelScope().__enter__()
+
+    def close(self, token: Node, error: BaseException | None) -> BaseException | None:
+        kind, traceback = (None, None) if error is None else (type(error), error.__traceback__)
+        try:
+            caught = self.cancel_scope.__exit__(kind, error, traceback)
+        except BaseException as rest:  # of a group
+            return rest
+        return stop_for(token) if caught else error
+
+    def interrupt(self) -> None:
+        self.cancel_scope.cancel()
+
+    def hold_off(self) -> None:
+        self.cancel_scope.shield = True
+
+    def call_soon(self, callback: Callable[[], object]) -> bool:
+        try:
+            self.run.run_sync_soon(callback)
+        except trio.RunFinishedError:
+            return False
+        return True
+
+    def parking(self) -> _Parking:
+        return _Parking(self)
+
+    async def pause(self, seconds: float) -> None:
+        await trio.sleep(seconds)
+
+
+class _Parking:
+    __slots__ = ("event", "task")
+
+    def __init__(self, task: TrioTask) -> None:
+        self.task = task
+        self.event = trio.Event()
+
+    async def wait(self, seconds: float | None) -> None:
+        with trio.move_on_after(float("inf") if seconds is None else seconds):
+            await self.event.wait()
+
+    def wake(self) -> None:
+        self.event.set()
+
+    def wake_soon(self) -> None:
+        self.task.call_soon(self.wake)

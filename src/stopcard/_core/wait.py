@@ -1,0 +1,102 @@
+"""Blocking a thread or a task until a token is requested, time is up, or something is done."""
+
+from __future__ import annotations
+
+from .._typing import TYPE_CHECKING
+from .clock import SYSTEM
+from .durations import block_seconds, least
+from .tasks import running_task
+from .tasks.task import Task
+from .timers import Bell
+from .watch import unwatch, watch
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from .clock import Clock, TimerHandle
+    from .node import Node
+
+
+class Wait:
+    """One wait, used once. Afterwards the caller reads the tokens to learn why it ended.
+
+    It ends when `token` or `done` is requested, or after `timeout` nanoseconds on `clock`. One
+    without `done` waits for nothing but time and requests, which makes it a sleep.
+    """
+
+    __slots__ = ("_signal", "_timer", "clock", "done", "task", "token", "until", "woken")
+
+    def __init__(
+        self, token: Node, clock: Clock, timeout: int | None = None, done: Node | None = None
+    ) -> None:
+        self.token = token
+        self.clock = clock
+        self.done = done
+        self.until = None if timeout is None else clock.now_ns() + timeout
+        self.task: Task | None = None
+        self.woken = False
+        self._signal: Callable[[], object] | None = None
+        self._timer: TimerHandle | None = None
+
+    def wake(self) -> None:
+        self.woken = True
+        if (signal := self._signal) is not None:
+            signal()
+
+    def block(self) -> None:
+        bell = Bell()
+        self._signal = bell.ring
+        try:
+            self._begin()
+            while (patience := self.patience()) != 0:
+                bell.wait(patience)
+        finally:
+            self._end()
+
+    async def suspend(self) -> None:
+        task = self.task = require_task()
+        parking = task.parking()
+        self._signal = parking.wake_soon
+        Task.parked[task.native] = (self.token, parking)
+        try:
+            self._begin()
+            while (patience := self.patience()) != 0:
+                await parking.wait(None if patience is None else block_seconds(patience))
+        finally:
+            Task.parked.pop(task.native, None)
+            self._end()
+
+    def patience(self) -> int | None:
+        """For how many real nanoseconds to block: 0 if the wait is over, None until woken."""
+        left = self.token._left()
+        if self.woken or left == 0 or (self.done is not None and self.done._left() == 0):
+            return 0
+        if self.until is not None:
+            left = least(left, max(0, self.until - self.clock.now_ns()))
+        # On the system clock a wait times itself, which is quicker than hearing from a timer.
+        return left if self.clock is SYSTEM or left == 0 else None
+
+    def _begin(self) -> None:
+        watch(self.token, self)
+        if self.done is not None:
+            watch(self.done, self)
+        if self.clock is not SYSTEM and self.patience() != 0:
+            if self.until is not None:
+                self._timer = self.clock.call_at(self.until, self.wake)
+            self.clock._blocked(self)
+
+    def _end(self) -> None:
+        unwatch(self.token, self)
+        if self.done is not None:
+            unwatch(self.done, self)
+        if self._timer is not None:
+            self._timer.cancel()
+        self._signal = self._timer = None
+        self.clock._resumed(self)
+
+
+def require_task() -> Task:
+    task = running_task()
+    if task is None:
+        raise RuntimeError("stopcard's async waits must be awaited in an asyncio or trio task")
+    return task

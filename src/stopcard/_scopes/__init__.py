@@ -1,0 +1,1 @@
+"""The current token, and the blocks that change it."""

@@ -1,0 +1,160 @@
+"""The chain of open scopes, which a context variable holds."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+
+from .._core import hooks
+from .._core.errors import stop_for
+from .._core.tasks import running_task
+from .._core.token import NEVER, joined, require_token
+from .._typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from contextvars import Token
+    from typing import Any
+
+    from .._core.node import Node
+    from .._core.tasks.task import Task
+    from .._core.token import CancellationToken
+
+
+class Scope:
+    """Makes `token` current from construction until `leave`. Every kind of block uses one.
+
+    `token` must already follow `outer`'s, unless the scope `shields`.
+    """
+
+    __slots__ = (
+        "_undo",
+        "boundary",  # the innermost boundary that `token` follows, kept for the layer above
+        "committed",  # a commit has completed inside, so the exit check is skipped
+        "lapsed",  # ended unrequested: tasks that still have it fall back to `outer`
+        "outer",
+        "task",
+        "token",
+    )
+
+    def __init__(
+        self,
+        token: CancellationToken,
+        outer: Scope,
+        boundary: Any,
+        private: bool,
+        interrupts: bool = True,
+        shields: bool = False,
+    ) -> None:
+        self.token = token
+        self.outer = outer
+        self.boundary = boundary
+        self.committed = self.lapsed = False
+        self.task: Task | None = running_task()
+        if self.task is not None:
+            self.task.enter(token, outer.task, interrupts, shields, private)
+        self._undo: Token[Scope] | None = _innermost.set(self)
+
+    def leave(
+        self, error: BaseException | None, now: int | None = None, check: bool = False
+    ) -> BaseException | None:
+        """End the scope, and return what is leaving it.
+
+        That is `error`, or a `Cancelled` in place of this scope's interrupt or, with `check`, of a
+        normal exit. `lapsed` then says whether the token was open.
+        """
+        undo, self._undo = self._undo, None
+        try:
+            if undo is None or _get() is not self:
+                raise ValueError
+            _innermost.reset(undo)  # a `ValueError` too, in another context than the entry's
+        except ValueError:
+            return self._leave_out_of_order(error, undo)
+        if self.task is not None:
+            task, self.task = self.task, None
+            error = task.leave(error)
+        check = check and error is None and not self.committed
+        if self.token._left(now, check) != 0:
+            self.lapsed = True
+        elif check:
+            return stop_for(self.token)
+        return error
+
+    def _leave_out_of_order(
+        self, error: BaseException | None, undo: Token[Scope] | None
+    ) -> BaseException | None:
+        chain = list(_get().chain())
+        here = self in chain
+        # Give up the scopes inside too, so that none of them stops anything later.
+        for scope in chain[: chain.index(self) + 1] if here else [self]:
+            scope.lapsed, scope._undo = True, None
+            task, scope.task = scope.task, None
+            if task is not None:
+                task.leave(None)
+        if isinstance(error, GeneratorExit) and not (here and undo):
+            return error  # an abandoned generator or coroutine is being collected
+        misuse = RuntimeError(
+            "scopes were left out of order. Usually a generator has yielded inside a scope, stage "
+            "or budget (use guard() to stream), or a block was entered in one task or thread and "
+            "left in another"
+        )
+        misuse.__context__ = error
+        return misuse
+
+    def chain(self) -> Iterator[Scope]:
+        """This scope and those around it, innermost first."""
+        scope = self
+        while scope is not OUTSIDE:
+            yield scope
+            scope = scope.outer
+
+
+OUTSIDE = object.__new__(Scope)
+OUTSIDE.token, OUTSIDE.lapsed, OUTSIDE.task, OUTSIDE.boundary = NEVER, False, None, None
+
+_innermost = ContextVar("stopcard.scope", default=OUTSIDE)
+_get = _innermost.get
+
+
+def current_scope() -> Scope:
+    scope = _get()
+    while scope.lapsed:
+        scope = scope.outer
+    return scope
+
+
+def current_token() -> CancellationToken:
+    """The token of the scopes around the caller, or `NEVER` outside any. Tasks inherit it."""
+    return current_scope().token
+
+
+def check() -> None:
+    """Raise `Cancelled` if the current token is requested."""
+    current_scope().token.check()
+
+
+def with_current(token: CancellationToken | None) -> CancellationToken:
+    """What a `token=None` argument stands for: the current token, and `token` in addition."""
+    current = current_scope().token
+    return current if token is None else joined(require_token(token, "token"), current)
+
+
+def own_task() -> Task | None:
+    """The innermost scope's hold on the calling task, if the scope was entered in that task."""
+    held = current_scope().task
+    if held is None or (running := running_task()) is None or running.native is not held.native:
+        return None
+    return held
+
+
+def _on_raised(token: Node) -> None:
+    if (task := own_task()) is not None:
+        task.note_stop(token)
+
+
+def _on_absorbed() -> None:
+    if (task := own_task()) is not None:
+        task.interrupt_again()
+
+
+hooks.raised.append(_on_raised)
+hooks.absorbed.append(_on_absorbed)

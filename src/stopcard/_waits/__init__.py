@@ -1,0 +1,1 @@
+"""Waits that a token can stop."""

@@ -1,0 +1,126 @@
+"""`guard`: iterate under a token, with no scope open between items."""
+
+from __future__ import annotations
+
+from types import AsyncGeneratorType, GeneratorType
+
+from .._core.durations import optional_ns
+from .._core.errors import Cancelled, DeadlineExceeded
+from .._core.token import NEVER, require_token
+from .._scopes.current import check
+from .._typing import TYPE_CHECKING, Generic, TypeVar, overload
+from .step import Step
+
+if TYPE_CHECKING:
+    from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+    from typing import Any, Self
+
+    from .._core.durations import Duration
+    from .._core.token import CancellationToken
+
+T = TypeVar("T")
+
+
+class Guarded(Generic[T]):
+    __slots__ = ("_idle", "_items", "_token")
+
+    def __init__(self, items: Iterator[T], token: CancellationToken, idle: int | None) -> None:
+        self._items = items
+        self._token = token
+        self._idle = idle
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        try:
+            if (
+                self._token is NEVER and self._idle is None
+            ):  # a scope would add nothing to the current one
+                check()
+                return next(self._items)
+            with Step(self._token, self._idle):
+                return next(self._items)
+        except (Cancelled, DeadlineExceeded):
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Close the generator behind this iterator, if it is one."""
+        if isinstance(self._items, GeneratorType | Guarded):
+            self._items.close()
+
+
+class GuardedAsync(Generic[T]):
+    __slots__ = ("_idle", "_items", "_token")
+
+    def __init__(self, items: AsyncIterator[T], token: CancellationToken, idle: int | None) -> None:
+        self._items = items
+        self._token = token
+        self._idle = idle
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        try:
+            with Step(self._token, self._idle):
+                return await self._items.__anext__()
+        except (Cancelled, DeadlineExceeded):
+            await self.aclose()
+            raise
+
+    async def aclose(self) -> None:
+        """Close the generator behind this iterator, if it is one."""
+        if isinstance(self._items, AsyncGeneratorType | GuardedAsync):
+            await self._items.aclose()
+
+
+@overload
+def guard(
+    iterable: AsyncIterable[T],
+    token: CancellationToken | None = None,
+    *,
+    idle: Duration | None = None,
+) -> GuardedAsync[T]: ...
+@overload
+def guard(
+    iterable: Iterable[T], token: CancellationToken | None = None, *, idle: Duration | None = None
+) -> Guarded[T]: ...
+def guard(
+    iterable: Any, token: CancellationToken | None = None, *, idle: Duration | None = None
+) -> object:
+    """Iterate, sync or async, checking before each item and taking it inside the token's scope.
+
+        async for chunk in guard(stream, idle=5):
+            show(chunk)
+
+    Raises `Cancelled` on a stop, and `DeadlineExceeded` if one take is stopped after `idle`; the
+    consumer's time does not count. Either closes a generator. An item that arrives is kept.
+    """
+    token = NEVER if token is None else require_token(token, "token")
+    limit = optional_ns(idle, "idle")
+    if not hasattr(iterable, "__aiter__"):
+        return _guard_sync(iterable, token, limit)
+    if hasattr(iterable, "__iter__"):
+        return _Either(iterable, token, limit)
+    return GuardedAsync(aiter(iterable), token, limit)
+
+
+def _guard_sync(iterable: Iterable[T], token: CancellationToken, idle: int | None) -> Guarded[T]:
+    if not (hasattr(iterable, "__iter__") or hasattr(iterable, "__getitem__")):
+        raise TypeError(f"iterable must be an iterable or an async iterable, not {iterable!r}")
+    return Guarded(iter(iterable), token, idle)
+
+
+class _Either:
+    """For an object that can be iterated both ways: the loop decides."""
+
+    def __init__(self, iterable: Any, token: CancellationToken, idle: int | None) -> None:
+        self._iterable, self._limits = iterable, (token, idle)
+
+    def __iter__(self) -> Guarded[Any]:
+        return _guard_sync(self._iterable, *self._limits)
+
+    def __aiter__(self) -> GuardedAsync[Any]:
+        return GuardedAsync(aiter(self._iterable), *self._limits)

@@ -1,0 +1,107 @@
+"""Waiting for a future or a coroutine."""
+
+from __future__ import annotations
+
+from types import CoroutineType
+
+from .._core.changes import cancel
+from .._core.errors import stop_for
+from .._core.token import NEVER, CancellationToken, require_token
+from .._core.wait import Wait
+from .._scopes.current import with_current
+from .._typing import TYPE_CHECKING, TypeVar
+from .step import Step
+
+if TYPE_CHECKING:
+    from collections.abc import Awaitable
+    from concurrent.futures import Future
+    from typing import Any
+
+T = TypeVar("T")
+
+
+def result_of(future: Future[T], token: CancellationToken | None = None) -> T:
+    """Wait for a `concurrent.futures.Future`, and return its result or raise its error.
+
+    Raises `Cancelled` if the token is requested before the start, or before the result arrives.
+    The future is then left running: it has its own owner.
+    """
+    if not _is_thread_future(future):
+        hint = ": await result_of_async() for that" if hasattr(future, "__await__") else ""
+        _discard(future)
+        raise TypeError(f"future must be a concurrent.futures.Future, not {future!r}{hint}")
+    token = with_current(token)
+    token.check()
+    if not future.done():
+        Wait(token, token.clock, done=_done_token(future)).block()
+    return _result(future, token)
+
+
+async def result_of_async(
+    awaitable: Awaitable[T] | Future[T], token: CancellationToken | None = None
+) -> T:
+    """Like `result_of`, in an asyncio or trio task, for a future of either kind or any awaitable.
+
+    On a stop, a future or task is left running. A coroutine belongs to the wait, and is cancelled.
+    """
+    source: Any = awaitable
+    if hasattr(source, "add_done_callback"):
+        return await _future_result(source, with_current(token))  # type: ignore[no-any-return]
+    if not hasattr(source, "__await__"):
+        hint = ": call it, and pass what it returns" if callable(source) else ""
+        raise TypeError(f"awaitable must be a future or a coroutine, not {source!r}{hint}")
+    try:
+        with Step(NEVER if token is None else require_token(token, "token")):
+            return await source  # type: ignore[no-any-return]
+    finally:
+        _discard(source)
+
+
+async def _future_result(future: Any, token: CancellationToken) -> Any:
+    token.check()
+    if future.done():
+        return future.result()
+    if _is_thread_future(future):
+        await Wait(token, token.clock, done=_done_token(future)).suspend()
+        return _result(future, token)
+    wait = Wait(token, token.clock, done=NEVER)
+
+    def on_done(_: object) -> None:
+        wait.wake()
+
+    future.add_done_callback(on_done)
+    try:
+        await wait.suspend()
+    finally:
+        future.remove_done_callback(on_done)
+    return _result(future, token)
+
+
+def _result(future: Future[T], token: CancellationToken) -> T:
+    if not future.done():
+        raise stop_for(token)
+    return future.result()
+
+
+def _is_thread_future(future: object) -> bool:
+    from concurrent.futures import Future
+
+    return isinstance(future, Future)
+
+
+def _done_token(future: Future[Any]) -> CancellationToken:
+    """A token that is requested when `future` is done.
+
+    Such a future never lets go of a callback, so all the waits on it share this one.
+    """
+    fresh = CancellationToken(())
+    done: CancellationToken = vars(future).setdefault("_stopcard_done", fresh)
+    if done is fresh:
+        future.add_done_callback(lambda _: cancel(done, "done"))
+    return done
+
+
+def _discard(coroutine: object) -> None:
+    """Close a coroutine that never started, which would otherwise warn."""
+    if type(coroutine) is CoroutineType and not (coroutine.cr_suspended or coroutine.cr_running):
+        coroutine.close()

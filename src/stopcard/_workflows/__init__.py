@@ -1,0 +1,1 @@
+"""Reports, budgets, stages and commands, all on one boundary."""

@@ -1,0 +1,194 @@
+"""`DeadlineBudget`: one allowance for a whole workflow."""
+
+from __future__ import annotations
+
+import time
+
+from .._core.durations import SECOND, positive_ns, show, to_ns
+from .._core.errors import Cancelled
+from .._core.token import NEVER
+from .._typing import TYPE_CHECKING, TypeVar, overload
+from .boundary import Boundary, require_callable
+from .commit import Commit
+from .stage import Stage
+
+if TYPE_CHECKING:
+    from collections.abc import Awaitable, Callable
+    from contextlib import AbstractContextManager
+    from datetime import datetime
+    from types import TracebackType
+    from typing import Any, Literal, Self
+
+    from .._core.clock import Clock
+    from .._core.durations import Duration
+    from .._core.token import CancellationToken
+    from .report import StopReport
+    from .stage import OptionalStage, RequiredStage
+
+T = TypeVar("T")
+
+
+class DeadlineBudget(Boundary):
+    """One end-to-end allowance, counted from construction and shared by all the stages.
+
+        with DeadlineBudget(2.0) as budget:
+            with budget.stage("load") as token:
+                data = load(token)
+            with budget.stage("render", limit=0.5) as token:
+                page = render(data, token)
+
+    It also stops for `caller` and for the scopes around it. A stop ends the `with` block as
+    `StopReport.unwrap` does, while `run` returns the report. With `interrupt=False`, neither it nor
+    its stages interrupt awaits.
+
+    Raises `ValueError` unless `total` is positive and finite, and `RuntimeError` if it is run or
+    entered twice.
+    """
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        total: Duration,
+        *,
+        caller: CancellationToken = NEVER,
+        clock: Clock | None = None,
+        name: str | None = None,
+        interrupt: bool = True,
+    ) -> None:
+        Boundary.__init__(self, positive_ns(total, "total"), caller, NEVER, clock, name, interrupt)
+
+    @classmethod
+    def until(
+        cls,
+        when: datetime | float,
+        *,
+        caller: CancellationToken = NEVER,
+        clock: Clock | None = None,
+        name: str | None = None,
+        interrupt: bool = True,
+    ) -> Self:
+        """A budget that ends at `when`: an aware datetime, or seconds since the epoch.
+
+        The wall clock is read once, now. A time in the past gives a budget that is already spent.
+        Raises `ValueError` for a naive datetime.
+        """
+        budget = cls.__new__(cls)
+        total = max(0, _epoch_ns(when) - time.time_ns())
+        Boundary.__init__(budget, total, caller, NEVER, clock, name, interrupt)
+        return budget
+
+    @property
+    def token(self) -> CancellationToken:
+        """Requested when the time is up, the caller asks, or a scope around the budget stops."""
+        return self._token
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds since construction. It stands still once the budget has ended."""
+        return self._spent() / SECOND
+
+    @property
+    def remaining(self) -> float:
+        """Seconds left: never negative, and never more than the caller or the scope around has."""
+        own = max(0, (self._allowance or 0) - self._spent())
+        shared = self._token.remaining
+        return own / SECOND if shared is None else min(own / SECOND, shared)
+
+    @property
+    def report(self) -> StopReport[Any] | None:
+        """The report, once the budget has ended. None before that, and after an error."""
+        return self._report
+
+    def run(self, workflow: Callable[[Self], T]) -> StopReport[T]:
+        """Run `workflow(budget)` as `observe` would. Raises `TypeError` for an async workflow."""
+        require_callable(workflow, "workflow")
+        return self._run(workflow, self, "workflow")
+
+    async def run_async(self, workflow: Callable[[Self], Awaitable[T]]) -> StopReport[T]:
+        """Like `run`, for an async workflow."""
+        require_callable(workflow, "workflow")
+        return await self._run_async(workflow, self, "workflow")
+
+    @overload
+    def stage(  # type: ignore[overload-overlap]
+        self,
+        name: str,
+        *,
+        limit: Duration | None = None,
+        reserve: Duration = 0,
+        optional: Literal[False] = False,
+    ) -> RequiredStage: ...
+    @overload
+    def stage(
+        self, name: str, *, limit: Duration | None = None, reserve: Duration = 0, optional: bool
+    ) -> OptionalStage: ...
+    def stage(
+        self,
+        name: str,
+        *,
+        limit: Duration | None = None,
+        reserve: Duration = 0,
+        optional: bool = False,
+    ) -> Any:
+        """A block with what the budget, or the stage around, has: less `reserve`, up to `limit`.
+
+        It checks on entry and on exit, and gives its token. If only its own share runs out, or it
+        has none, it raises `DeadlineExceeded`; `optional=True` swallows that. If the budget has run
+        out too, the budget's stop wins.
+        """
+        return Stage(self, name, limit, reserve, optional)
+
+    def commit(
+        self, name: str = "commit", *, grace: Duration | None
+    ) -> AbstractContextManager[CancellationToken, None]:
+        """The point of no return: a block that, once begun, only `grace` can stop.
+
+        It checks on entry. From then on the budget and its stages stop nothing, and a commit that
+        completes is a success however late it is. Raises `DeadlineExceeded` if the grace stops the
+        block, and `RuntimeError` for a second commit.
+        """
+        return Commit(self, name, grace)
+
+    def __enter__(self) -> Self:
+        self._open()
+        try:
+            self._token.check()
+        except Cancelled as stop:
+            self.__exit__(Cancelled, stop, None)
+            raise
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        report = self._close(error, None)
+        if report is not None:
+            report.unwrap()
+
+    def __repr__(self) -> str:
+        name = "" if self._name is None else f" {self._name!r}"
+        times = f"{show(self.remaining)} of {show((self._allowance or 0) / SECOND)} left"
+        state = "" if self._report is None else f", {self._report.kind}"
+        return f"<DeadlineBudget{name} {times}{state}>"
+
+    def _spent(self) -> int:
+        return (self._token._clock.now_ns() if self._ended is None else self._ended) - self._started
+
+
+def _epoch_ns(when: datetime | float) -> int:
+    from datetime import datetime
+
+    if isinstance(when, datetime):
+        if when.utcoffset() is None:
+            raise ValueError(f"when must be an aware datetime, with a time zone, not {when!r}")
+        when = when.timestamp()
+    elif isinstance(when, bool) or not isinstance(when, int | float):
+        raise TypeError(f"when must be an aware datetime or seconds since the epoch, not {when!r}")
+    ns = to_ns(when, "when")
+    if ns is None:
+        raise ValueError(f"when must be finite, not {when!r}")
+    return ns

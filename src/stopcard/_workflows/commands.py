@@ -1,0 +1,181 @@
+"""Named operations, and which timeout each one gets."""
+
+from __future__ import annotations
+
+from collections import namedtuple
+
+from .._core import log
+from .._core.clock import Clock
+from .._core.durations import SECOND, positive_ns, to_ns
+from .._core.token import NEVER
+from .._typing import TYPE_CHECKING, Generic, TypeVar
+from .boundary import Boundary, require_callable
+
+if TYPE_CHECKING:
+    from collections.abc import Awaitable, Callable, Mapping
+    from typing import Literal, NamedTuple
+
+    from .._core.durations import Duration
+    from .._core.token import CancellationToken
+    from .report import StopReport
+
+    Origin = Literal["invocation", "configured", "constructor", "default"]
+
+    class Timeout(NamedTuple):
+        seconds: float
+        origin: Origin
+
+else:
+    Timeout = namedtuple("Timeout", "seconds origin")
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+_REMEMBERED_WARNINGS = 1024
+
+
+class Command(Generic[T_co]):
+    """A named `operation(token)`, sync or async, with the timeout that its author suggests.
+
+    Raises `TypeError` for an argument of the wrong type. A `timeout` that is not positive and
+    finite is passed over when the command is invoked.
+    """
+
+    __slots__ = ("name", "operation", "timeout")
+
+    def __init__(
+        self,
+        name: str,
+        operation: Callable[[CancellationToken], T_co],
+        timeout: Duration | None = None,
+    ) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"name must be a string, not {name!r}")
+        require_callable(operation, "operation")
+        if timeout is not None and timeout == timeout:  # NaN only falls through
+            to_ns(timeout, "timeout")
+        self.name = name
+        self.operation = operation
+        self.timeout = timeout
+
+    def __repr__(self) -> str:
+        return f"Command({self.name!r}, {self.operation!r}, timeout={self.timeout!r})"
+
+
+class Invoker:
+    """Runs commands, each under the first timeout that is set and valid.
+
+    In order: the invocation's, the one in `timeouts` under the command's name, the command's own,
+    and `default`. `timeouts` is read at each call, and may hold text such as `"3"` or `"250ms"`.
+    A configured or constructor timeout that is not positive and finite falls through, with one
+    logged warning. Raises `ValueError` if `default` is such a value.
+    """
+
+    __slots__ = ("_clock", "_default", "_timeouts", "_warned")
+
+    def __init__(
+        self,
+        timeouts: Mapping[str, Duration | str | None] | None = None,
+        *,
+        default: Duration = 2.0,
+        clock: Clock | None = None,
+    ) -> None:
+        if timeouts is not None and not hasattr(timeouts, "get"):
+            raise TypeError(f"timeouts must be a mapping by command name, not {timeouts!r}")
+        if clock is not None and not isinstance(clock, Clock):
+            raise TypeError(f"clock must be an instance of stopcard.Clock or None, not {clock!r}")
+        self._timeouts = timeouts
+        self._default = positive_ns(default, "default")
+        self._clock = clock
+        self._warned: dict[tuple[str, Origin], str] = {}
+
+    def invoke(
+        self,
+        command: Command[T],
+        *,
+        timeout: Duration | None = None,
+        deadline: CancellationToken | None = None,
+        caller: CancellationToken = NEVER,
+    ) -> StopReport[T]:
+        """Run a sync command as `observe` would.
+
+        `timeout`, or else a `deadline` token, replaces every other timeout; both is a `TypeError`.
+        `caller` adds a way to stop.
+        """
+        boundary = self._boundary(command, timeout, deadline, caller, True)
+        return boundary._run(command.operation, boundary._token, "command's operation")
+
+    async def invoke_async(
+        self,
+        command: Command[Awaitable[T]],
+        *,
+        timeout: Duration | None = None,
+        deadline: CancellationToken | None = None,
+        caller: CancellationToken = NEVER,
+        interrupt: bool = True,
+    ) -> StopReport[T]:
+        """Like `invoke`, for an async command. With `interrupt=False`, only its checks stop it."""
+        boundary = self._boundary(command, timeout, deadline, caller, interrupt)
+        return await boundary._run_async(command.operation, boundary._token, "command's operation")
+
+    def timeout_for(self, command: Command[object], timeout: Duration | None = None) -> Timeout:
+        """The timeout that an invocation would get now, as `.seconds` and `.origin`."""
+        ns, origin = self._choose(command, timeout)
+        return Timeout(float("inf") if ns is None else ns / SECOND, origin)
+
+    def _boundary(
+        self,
+        command: Command[object],
+        timeout: Duration | None,
+        deadline: CancellationToken | None,
+        caller: CancellationToken,
+        interrupt: bool,
+    ) -> Boundary:
+        if deadline is None:
+            allowance, deadline = self._choose(command, timeout)[0], NEVER
+        elif timeout is None:
+            allowance = None
+            _require_command(command)
+        else:
+            raise TypeError("pass timeout or deadline, not both; to add a token, pass it as caller")
+        return Boundary(allowance, caller, deadline, self._clock, command.name, interrupt)
+
+    def _choose(
+        self, command: Command[object], timeout: Duration | None
+    ) -> tuple[int | None, Origin]:
+        if type(command) is not Command:
+            _require_command(command)
+        if timeout is not None:
+            ns = to_ns(timeout, "timeout")
+            return None if ns is None else max(ns, 0), "invocation"
+        configured = None if self._timeouts is None else self._timeouts.get(command.name)
+        if configured is not None and (ns := self._read(command, configured, "configured")):
+            return ns, "configured"
+        own = command.timeout
+        if own is not None and (ns := self._read(command, own, "constructor")):
+            return ns, "constructor"
+        return self._default, "default"
+
+    def _read(self, command: Command[object], value: object, origin: Origin) -> int | None:
+        try:
+            return positive_ns(_parse(value) if isinstance(value, str) else value, "timeout")
+        except (TypeError, ValueError) as error:
+            key, problem = (command.name, origin), f"{value!r}: {error}"
+            if self._warned.get(key) != problem:
+                if len(self._warned) >= _REMEMBERED_WARNINGS:
+                    self._warned.clear()
+                self._warned[key] = problem
+                log.warning("command %r: ignoring the %s timeout %s", command.name, origin, problem)
+            return None
+
+
+def _parse(text: str) -> float:
+    global _parse
+    from .configured import parse_seconds as _parse
+
+    return _parse(text)
+
+
+def _require_command(command: object) -> None:
+    if not isinstance(command, Command):
+        raise TypeError(f"command must be a Command(name, operation), not {command!r}")

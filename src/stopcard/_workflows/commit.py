@@ -1,0 +1,111 @@
+"""`budget.commit`: the point of no return."""
+
+from __future__ import annotations
+
+from .._core import changes
+from .._core.durations import SECOND, optional_ns, show
+from .._core.errors import DeadlineExceeded, stop_for
+from .._scopes.current import current_scope
+from .._scopes.shield import leave_shield, open_shield
+from .._typing import TYPE_CHECKING
+from .stage import outcome_of, reach_budget
+
+if TYPE_CHECKING:
+    from types import TracebackType
+
+    from .._core.durations import Duration
+    from .._core.token import CancellationToken
+    from .boundary import Boundary
+    from .records import Began, Outcome
+
+
+class Commit:
+    """A shield that also takes the budget's own ways of stopping away, for good."""
+
+    __slots__ = ("_began", "_budget", "_grace", "_name", "_scope")
+
+    def __init__(self, budget: Boundary, name: str, grace: Duration | None) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"name must be a string, not {name!r}")
+        self._budget = budget
+        self._name = name
+        self._grace = optional_ns(grace, "grace")
+        if self._grace is not None and self._grace <= 0:
+            raise ValueError(f"grace must be positive, or None for no limit, not {grace!r}")
+
+    def __enter__(self) -> CancellationToken:
+        budget = self._budget
+        base = reach_budget(budget, current_scope().token)
+        if not budget._commits:
+            base.check()
+        budget._commits.append(claim := object())
+        if budget._commits[0] is not claim:
+            budget._commits.remove(claim)
+            raise RuntimeError("a budget has one point of no return, and commit() was used already")
+        while not _disarm(budget, base):
+            if base._left() == 0:
+                budget._commits.remove(claim)
+                raise stop_for(base)
+        _hold_off_outer_scopes(budget, True)
+        self._began: Began = (self._name, budget._token._clock.now_ns(), self._grace)
+        budget._journal.append(self._began)
+        self._scope = open_shield(self._grace, budget._token)
+        return self._scope.token
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        budget, token = self._budget, self._budget._token
+        outcome: Outcome = "completed" if error is None else outcome_of(error)
+        try:
+            if leave_shield(self._scope, error):
+                outcome = "timed-out"
+                raise DeadlineExceeded(
+                    f"commit {self._name!r} did not finish within its grace of "
+                    f"{show((self._grace or 0) / SECOND)}, so its effect is unknown"
+                ) from error
+        finally:
+            budget._journal.append((self._began, token._clock.now_ns(), outcome))
+            if outcome == "completed":
+                for scope in (*self._scope.chain(), *(budget._scope or self._scope).chain()):
+                    scope.committed = True
+            if budget._around and token._left() != 0:
+                changes.set_parents(token, budget._around)
+            _hold_off_outer_scopes(budget, False)
+
+
+def _disarm(budget: Boundary, base: CancellationToken) -> bool:
+    """Cut the budget and its open stages off from every request. If one got in first, undo that.
+
+    Another thread may have seen a request and be about to record it. Looking once more, after the
+    cut, at what could have made one is what rules that out.
+    """
+    token = budget._token
+    parents = token._parents
+    now = base._clock.now_ns()
+    left = base._left(now)
+    if left == 0:
+        return False
+    deadlines = [(each, each._deadline) for each in (token, *budget._limits.copy())]
+    for each, _ in deadlines:
+        if each._left() != 0:
+            changes.set_deadline(each, None)
+    changes.set_parents(token, ())
+    in_time = left is None or base._clock.now_ns() < now + left
+    if in_time and all(each._left() != 0 for each in (base, *parents)):
+        return True
+    changes.set_parents(token, parents)
+    for each, due in deadlines:
+        changes.set_deadline(each, due)
+    return False
+
+
+def _hold_off_outer_scopes(budget: Boundary, hold: bool) -> None:
+    """The commit may be in a child task, which an interrupt of the budget's task would cancel."""
+    if budget._scope is not None and (task := budget._scope.task) is not None:
+        task.shields = hold
+        if not hold:
+            task.wake()

@@ -1,0 +1,52 @@
+"""What each stage was given and what became of it."""
+
+from __future__ import annotations
+
+from collections import namedtuple
+
+from .._core.durations import SECOND, to_seconds
+from .._typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Literal, NamedTuple
+
+    Outcome = Literal["completed", "timed-out", "stopped", "failed", "running"]
+
+    # A boundary's journal only grows, so threads share it and a report can be a view of its start.
+    Began = tuple[str, int, int | None]  # name, time, share
+    Ended = tuple[Began, int, Outcome]
+    Journal = list[Began | Ended]
+
+    class _Fields(NamedTuple):
+        name: str
+        started: float
+        given: float | None
+        elapsed: float
+        outcome: Outcome
+
+else:
+    _Fields = namedtuple("StageRecord", "name started given elapsed outcome")
+
+
+class StageRecord(_Fields):
+    """One stage, in seconds. `started` counts from its boundary's start; no limit is `given=None`.
+
+    `outcome` is `completed`, `timed-out` (its own share), `stopped`, `failed` or `running`.
+    """
+
+    __slots__ = ()
+
+
+def read_journal(
+    journal: Sequence[Began | Ended], started: int, ended: int
+) -> tuple[StageRecord, ...]:
+    endings = {id(entry[0]): entry for entry in journal if type(entry[0]) is tuple}
+    records = []
+    for entry in journal:
+        name, began, given = entry
+        if isinstance(name, str):
+            _, until, outcome = endings.get(id(entry), (None, ended, "running"))
+            start, spent = (began - started) / SECOND, max(0, until - began) / SECOND
+            records.append(StageRecord(name, start, to_seconds(given), spent, outcome))  # type: ignore[arg-type]
+    return tuple(records)

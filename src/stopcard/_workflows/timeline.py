@@ -1,0 +1,93 @@
+"""Draws a report. The drawing is ASCII, so any terminal or log can take it."""
+
+from __future__ import annotations
+
+from heapq import nlargest
+from unicodedata import combining, east_asian_width
+
+from .._core.durations import SECOND, show
+from .._typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Sequence
+
+    from .records import StageRecord
+    from .report import StopReport
+
+_BAR = 30  # columns
+_NAME = 24
+_KEPT = 4  # of too many stages: the first, last, slowest and unfinished ones, this many of each
+_ALL_UP_TO = 24
+
+
+def draw(report: StopReport[object]) -> str:
+    allowance = None if report._allowance is None else report._allowance / SECOND
+    title = f"{report.kind} after {show(report.elapsed)}"
+    if report.name is not None:
+        title = f"{_printable(report.name)}: {title}"
+    if allowance is not None:
+        title += f" of {show(allowance)}"
+    if report.reason is not None:
+        title += f" ({_printable(str(report.reason))})"
+    if not report.stages:
+        return title
+    span = max(allowance or 0, report.elapsed, *(s.started + s.elapsed for s in report.stages))
+    rows = [("stage", " # spent  . unused", "given", "spent", "outcome")]
+    rows += [_row(group, span or 1) for group in _groups(report.stages)]
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    lines = [title]
+    for name, bar, given, spent, outcome in rows:
+        padding = " " * (widths[0] - _width(name))
+        times = f"{given:>{widths[2]}}  {spent:>{widths[3]}}"
+        lines.append(f"  {name}{padding}  {bar:<{widths[1]}}  {times}  {outcome}")
+    return "\n".join(lines)
+
+
+def _groups(stages: Sequence[StageRecord]) -> Iterator[Sequence[StageRecord]]:
+    """The stages one by one or, if there are too many, the telling ones and the runs between."""
+    every = range(len(stages))
+    kept = set(every[:_ALL_UP_TO])
+    if len(stages) > _ALL_UP_TO:
+        unfinished = [index for index in every if stages[index].outcome != "completed"]
+        slowest = nlargest(_KEPT, every, key=lambda index: stages[index].elapsed)
+        kept = {*every[:_KEPT], *every[-_KEPT:], *slowest, *unfinished[:_KEPT]}
+    start = 0
+    for index in sorted(kept):
+        if start < index:
+            yield stages[start:index]
+        yield stages[index : index + 1]
+        start = index + 1
+
+
+def _row(group: Sequence[StageRecord], span: float) -> tuple[str, str, str, str, str]:
+    first = group[0]
+    end = max(stage.started + stage.elapsed for stage in group)
+    spent = show(sum(stage.elapsed for stage in group))
+    if len(group) > 1:
+        unfinished = sum(stage.outcome != "completed" for stage in group)
+        outcome = f"{unfinished:,} not completed" if unfinished else "completed"
+        return f"({len(group):,} more)", _bar(first.started, end, end, span), "", spent, outcome
+    name = _printable(first.name)
+    if len(name) > _NAME:
+        name = name[: _NAME - 3] + "..."
+    if first.given is None:
+        given, due = "no limit", span
+    else:
+        given, due = show(first.given), first.started + first.given
+    return name, _bar(first.started, end, due, span), given, spent, first.outcome
+
+
+def _bar(start: float, end: float, due: float, span: float) -> str:
+    left, right, limit = (round(min(time / span, 1) * _BAR) for time in (start, end, due))
+    left = min(left, _BAR - 1)
+    right = max(right, left + 1)  # even the shortest stage shows
+    return "|" + (" " * left + "#" * (right - left)).ljust(limit, ".").ljust(_BAR) + "|"
+
+
+def _printable(text: str) -> str:
+    """`text` with line breaks and terminal escapes spelled out, so that it stays on its row."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def _width(text: str) -> int:
+    return sum(0 if combining(each) else 1 + (east_asian_width(each) in "WF") for each in text)

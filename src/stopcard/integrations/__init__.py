@@ -1,0 +1,1 @@
+"""One module for each outside system. Each acts on the current token."""
