@@ -1,0 +1,367 @@
+"""The middleware on each event loop, with the test in the server's place."""
+
+import asyncio
+import math
+import subprocess
+import sys
+from contextlib import suppress
+
+import anyio
+import pytest
+import trio
+
+from stopcard import (
+    NEVER,
+    CancellationSource,
+    Cancelled,
+    DeadlineBudget,
+    DeadlineExceeded,
+    check,
+    current_token,
+    scope,
+)
+from stopcard.integrations.asgi import DeadlineMiddleware
+
+pytestmark = pytest.mark.usefixtures("clock")
+
+DISCONNECT = {"type": "http.disconnect"}
+START = {"type": "http.response.start", "status": 200}
+
+
+def chunk(body=b"", more=False):
+    return {"type": "http.request", "body": body, "more_body": more}
+
+
+class Connection:
+    """Hands out `incoming` in order, and then waits for more. Each call suspends."""
+
+    def __init__(self, *incoming, method="GET", headers=()):
+        self.scope = {"type": "http", "method": method, "path": "/", "headers": list(headers)}
+        self.incoming = list(incoming)
+        self.reads = self.readers = 0
+        self.sent = []
+
+    async def receive(self):
+        self.reads += 1
+        self.readers += 1
+        try:
+            assert self.readers == 1
+            await until(lambda: self.incoming)
+        finally:
+            self.readers -= 1
+        if isinstance(message := self.incoming.pop(0), Exception):
+            raise message
+        return message
+
+    async def send(self, message):
+        await turns(3)
+        self.sent.append(message)
+
+    async def serve(self, app, **options):
+        await DeadlineMiddleware(app, 5, **options)(self.scope, self.receive, self.send)
+        return self.sent[0]["status"], b"".join(each["body"] for each in self.sent[1:])
+
+
+async def turns(count):
+    for _ in range(count):
+        await anyio.lowlevel.checkpoint()
+
+
+async def until(condition):
+    with anyio.fail_after(30):
+        await turns(1)
+        while not condition():
+            await anyio.sleep(0.001)
+
+
+async def outwait_the_reader():
+    await anyio.sleep(0.03)  # its timer is due before this one
+
+
+async def respond(send, body=b"ok"):
+    await send(START)
+    await send({"type": "http.response.body", "body": body})
+
+
+async def hang(scope, receive, send):
+    await anyio.sleep_forever()
+
+
+def kinds(reports):
+    return [report.kind for report in reports]
+
+
+@pytest.fixture
+def too_slow(clock):
+    async def app(scope, receive, send):
+        clock.advance(5)
+        await anyio.sleep_forever()
+
+    return app
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+async def test_expiry_interrupts_the_app_and_answers_504(too_slow, reports, method):
+    assert await Connection(method=method).serve(too_slow) == (504, b"Gateway Timeout")
+    assert [(each.kind, each.name) for each in reports] == [("deadline-requested", f"{method} /")]
+
+
+async def test_on_timeout_answers_outside_the_limit_and_finds_the_unread_body(clock):
+    async def app(scope, receive, send):
+        await until(lambda: not connection.incoming)
+        clock.advance(5)
+        check()
+
+    async def echo(scope, receive, send):
+        assert current_token() is NEVER
+        await respond(send, (await receive())["body"])
+
+    connection = Connection(chunk(b"body"))
+    assert await connection.serve(app, on_timeout=echo) == (200, b"body")
+
+
+async def test_a_header_counts_in_any_case():
+    async def app(scope, receive, send):
+        await respond(send, b"%r" % current_token().remaining)
+
+    assert await Connection(headers=[(b"X-Request-TIMEOUT", b"2S")]).serve(app) == (200, b"2.0")
+
+
+@pytest.mark.parametrize("method", ["GET", "HEAD"])
+async def test_a_disconnect_stops_a_read_request(reports, method):
+    assert await Connection(chunk(), DISCONNECT, method=method).serve(hang) == (499, b"")
+    assert [(each.kind, each.reason) for each in reports] == [
+        ("caller-requested", "client disconnected")
+    ]
+
+
+async def test_a_disconnect_stops_a_write_request_only_on_request(reports):
+    async def app(scope, receive, send):
+        await outwait_the_reader()
+        check()
+        await respond(send)
+
+    assert await Connection(DISCONNECT, method="POST").serve(app) == (200, b"ok")
+    await Connection(DISCONNECT, method="POST").serve(hang, disconnect_methods=["post"])
+    assert kinds(reports) == ["success", "caller-requested"]
+
+
+async def test_a_disconnect_in_the_middle_of_the_body_is_a_stop_and_not_an_error(reports):
+    async def app(scope, receive, send):
+        while (await receive())["type"] == "http.request":
+            pass
+        raise ConnectionError
+
+    await Connection(chunk(b"half", more=True), DISCONNECT).serve(app)
+    assert kinds(reports) == ["caller-requested"]
+
+
+async def test_a_disconnect_and_an_expiry_together_are_both_reported(clock, reports):
+    async def app(scope, receive, send):
+        try:
+            await anyio.sleep_forever()
+        finally:
+            clock.advance(5)
+
+    assert await Connection(DISCONNECT).serve(app) == (499, b"")
+    assert kinds(reports) == ["both-requested"]
+
+
+async def test_a_server_that_refuses_to_send_to_a_client_that_left_causes_no_error(
+    too_slow, reports
+):
+    async def send(message):
+        raise ConnectionResetError
+
+    for app, connection in (hang, Connection(DISCONNECT)), (too_slow, Connection(method="PUT")):
+        await DeadlineMiddleware(app, 5)(connection.scope, connection.receive, send)
+    assert kinds(reports) == ["caller-requested", "deadline-requested"]
+
+
+@pytest.mark.parametrize(("size", "most_reads"), [(16384, 4), (0, 256)])
+async def test_reading_ahead_is_bounded_and_loses_nothing(size, most_reads):
+    messages = [chunk(bytes([index % 256]) * size, more=index < 299) for index in range(300)]
+
+    async def app(scope, receive, send):
+        await until(lambda: connection.reads >= most_reads)
+        await turns(50)
+        assert connection.reads == most_reads
+        assert [await receive() for _ in messages] == messages
+        connection.incoming.append(DISCONNECT)
+        await anyio.sleep_forever()
+
+    connection = Connection(*messages)
+    assert await connection.serve(app) == (499, b"")
+
+
+async def test_a_read_that_the_app_gives_up_loses_nothing():
+    async def app(scope, receive, send):
+        with anyio.move_on_after(0.001):
+            await receive()
+        connection.incoming.append(chunk(b"body"))
+        await respond(send, (await receive())["body"])
+
+    connection = Connection()
+    assert await connection.serve(app) == (200, b"body")
+
+
+async def test_with_expect_nothing_is_read_until_the_app_reads():
+    async def app(scope, receive, send):
+        await outwait_the_reader()
+        assert connection.reads == 0
+        await receive()
+        await anyio.sleep_forever()
+
+    connection = Connection(chunk(b"body"), DISCONNECT, headers=[(b"expect", b"100-continue")])
+    assert await connection.serve(app) == (499, b"")
+
+
+async def test_an_error_from_the_servers_receive_reaches_the_app_in_its_turn():
+    async def app(scope, receive, send):
+        await until(lambda: not connection.incoming)
+        assert await receive() == chunk(b"a", more=True)
+        await receive()
+
+    connection = Connection(chunk(b"a", more=True), OverflowError("too large"))
+    with pytest.raises(OverflowError, match="too large"):
+        await connection.serve(app)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+async def test_no_reader_outlives_the_request(framework, fails):
+    def tasks():
+        if framework == "trio":
+            return trio.lowlevel.current_statistics().tasks_living
+        return len(asyncio.all_tasks())
+
+    async def app(scope, receive, send):
+        await until(lambda: connection.readers)
+        if fails:
+            raise KeyError
+        await respond(send)
+
+    before, connection = tasks(), Connection()
+    with suppress(KeyError):
+        await connection.serve(app)
+    await turns(5)
+    assert (tasks(), connection.readers) == (before, 0)
+
+
+async def test_after_the_start_neither_time_nor_a_disconnect_stops_anything(clock, reports):
+    async def app(scope, receive, send):
+        token = current_token()
+        await send(START)
+        clock.advance(60)
+        connection.incoming.append(DISCONNECT)
+        assert [await receive(), await receive()] == [DISCONNECT, DISCONNECT]
+        await send({"type": "http.response.body", "body": b"streamed"})
+        token.check()
+
+    connection = Connection()
+    assert await connection.serve(app) == (200, b"streamed")
+    assert kinds(reports) == ["success"]
+
+
+async def test_a_late_but_complete_response_is_sent(clock, reports):
+    async def app(scope, receive, send):
+        clock.advance(6)
+        await respond(send)
+
+    assert await Connection().serve(app) == (200, b"ok")
+    assert kinds(reports) == ["deadline-requested"]
+
+
+async def test_a_commit_that_outlasts_the_limit_gets_its_response(clock):
+    async def app(scope, receive, send):
+        with DeadlineBudget(60) as budget, budget.commit(grace=60):
+            clock.advance(6)
+            await turns(5)
+        await respond(send, b"paid")
+
+    assert await Connection(method="POST").serve(app) == (200, b"paid")
+
+
+async def test_a_stop_in_the_middle_of_a_late_response_is_an_error_for_the_server(clock):
+    async def app(scope, receive, send):
+        token = current_token()
+        clock.advance(6)
+        await send(START)
+        token.check()
+
+    connection = Connection()
+    with pytest.raises(DeadlineExceeded, match="GET /"):
+        await connection.serve(app)
+    assert connection.sent == [START]
+
+
+@pytest.mark.parametrize(
+    "error", [KeyError(), ExceptionGroup("", [RuntimeError("No response returned.")])], ids=type
+)
+async def test_an_error_of_the_app_passes_unchanged_even_after_the_limit(clock, error):
+    async def app(scope, receive, send):
+        await until(lambda: connection.reads)
+        clock.advance(6)
+        raise error
+
+    connection = Connection()
+    with pytest.raises(type(error)) as caught:
+        await connection.serve(app)
+    assert caught.value is error
+    assert connection.sent == []
+
+
+async def test_the_servers_own_cancellation_goes_on(reports):
+    connection = Connection()
+    with anyio.move_on_after(0.03) as limit:
+        await connection.serve(hang)
+    assert limit.cancelled_caught
+    assert connection.sent == reports == []
+
+
+async def test_a_stop_from_further_out_goes_on(reports):
+    shutdown = CancellationSource()
+
+    async def app(scope, receive, send):
+        shutdown.cancel()
+        await anyio.sleep_forever()
+
+    with pytest.raises(Cancelled), scope(shutdown.token):
+        await Connection().serve(app)
+    assert kinds(reports) == ["linked-requested"]
+
+
+@pytest.mark.parametrize("kind", ["websocket", "lifespan"])
+async def test_other_connections_pass_untouched(reports, kind):
+    seen = []
+
+    async def app(*arguments):
+        seen.append((*arguments, current_token()))
+
+    await DeadlineMiddleware(app, 5)({"type": kind}, "receive", "send")
+    assert seen == [({"type": kind}, "receive", "send", NEVER)]
+    assert reports == []
+
+
+@pytest.mark.parametrize(
+    ("argument", "value", "error"),
+    [
+        ("timeout", math.nan, ValueError),
+        ("timeout", "5", TypeError),
+        ("app", None, TypeError),
+        ("on_timeout", "sorry", TypeError),
+        *[("disconnect_methods", value, TypeError) for value in ("GET", [b"GET"], None)],
+    ],
+)
+def test_a_bad_argument_is_refused_by_name(argument, value, error):
+    with pytest.raises(error, match=f"^{argument} must"):
+        DeadlineMiddleware(**{"app": hang, "timeout": 5, argument: value})
+
+
+def test_the_middleware_imports_no_third_party_package():
+    code = """if True:
+        import sys
+        before = set(sys.modules)
+        import stopcard.integrations.asgi, stopcard.integrations.wsgi
+        print(*{name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
+    """
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["stopcard"]

@@ -1,0 +1,283 @@
+"""The middleware in a FastAPI app under uvicorn."""
+
+import asyncio
+import logging
+import queue
+import threading
+from contextlib import asynccontextmanager, contextmanager
+
+import httpx
+import pytest
+from fastapi import BackgroundTasks, Depends, FastAPI, Request, Response, WebSocket
+from fastapi.responses import JSONResponse, StreamingResponse
+
+from stopcard import check, current_token, sleep, sleep_async
+from stopcard.integrations.asgi import DeadlineMiddleware
+from tests.integrations.servers import (
+    HEADER_CASES,
+    answer,
+    eventually,
+    fetch,
+    request,
+    under_uvicorn,
+)
+
+TIMED_OUT = (504, b"Gateway Timeout")
+BODY = bytes(range(256)) * 4096
+
+
+async def pass_on(request, call_next):
+    return await call_next(request)
+
+
+class Site:
+    """One app for each order of middleware. The tests share it, since uvicorn stops slowly."""
+
+    def __init__(self, arrangement):
+        self.events = events = queue.SimpleQueue()
+        self.go_on = threading.Event()
+        self.clock = None
+        self.app = app = FastAPI()
+
+        if arrangement in ("outside", "around the app"):
+            app.middleware("http")(pass_on)
+            app.middleware("http")(pass_on)
+        if arrangement == "around the app":
+            self.app = DeadlineMiddleware(app, 5)
+        else:
+            app.add_middleware(DeadlineMiddleware, timeout=5)
+        if arrangement == "inside":
+            app.middleware("http")(pass_on)
+
+        def sync_resource():
+            try:
+                yield
+            finally:
+                events.put("sync resource closed")
+
+        async def async_resource():
+            try:
+                yield
+            finally:
+                await asyncio.sleep(0.001)
+                events.put("async resource closed")
+
+        @contextmanager
+        def noted():
+            events.put("started")
+            try:
+                yield
+            finally:
+                events.put("ended")
+
+        resources = [Depends(sync_resource), Depends(async_resource)]
+
+        @app.get("/await", dependencies=resources)
+        async def plain_await():
+            with noted():
+                await asyncio.sleep(3600)
+
+        @app.get("/wait", dependencies=resources)
+        async def stopcard_wait():
+            with noted():
+                await sleep_async(3600)
+
+        @app.get("/def", dependencies=resources)
+        def in_thread():
+            with noted():
+                sleep(3600)
+
+        @app.get("/check")
+        async def busy():
+            self.clock.advance(5)
+            check()
+
+        @app.get("/remaining")
+        def remaining():
+            return current_token().remaining
+
+        @app.api_route("/echo", methods=["GET", "POST"])
+        async def echo(request: Request):
+            await asyncio.sleep(0.03)  # while the middleware reads ahead
+            return Response(await request.body())
+
+        @app.get("/ignore")
+        async def ignore_the_body():
+            await asyncio.sleep(0.03)
+
+        @app.post("/write")
+        async def write(request: Request):
+            await request.body()
+            events.put("started")
+            events.put((await request.receive())["type"])
+            await asyncio.sleep(0.03)
+            check()
+            events.put("written")
+
+        async def outlast(note):
+            self.clock.advance(60)
+            await asyncio.sleep(0.02)
+            check()
+            events.put(note)
+
+        @app.get("/stream")
+        async def stream():
+            async def chunks():
+                yield b"a"
+                await asyncio.to_thread(self.go_on.wait, 30)
+                await outlast("streamed")
+                yield b"b"
+
+            return StreamingResponse(chunks())
+
+        @app.get("/background")
+        async def background(tasks: BackgroundTasks):
+            tasks.add_task(self.go_on.wait, 30)
+            tasks.add_task(outlast, "async task done")
+            tasks.add_task(lambda: (check(), events.put("sync task done")))
+
+    def next(self, count=1):
+        return [self.events.get(timeout=30) for _ in range(count)]
+
+
+@pytest.fixture(scope="module", params=["alone", "inside", "outside", "around the app"])
+def running(request):
+    """`inside` and `outside` say where the middleware is, as seen from a BaseHTTPMiddleware."""
+    site = Site(request.param)
+    loop = "auto" if request.param in ("alone", "around the app") else "asyncio"
+    with under_uvicorn(site.app, loop=loop) as site.port:
+        yield site
+
+
+@pytest.fixture
+def site(running, clock, caplog):
+    running.clock = clock
+    running.go_on.clear()
+    yield running
+    assert fetch(running.port, "/remaining")[0] == 200
+    assert running.events.empty()
+    assert [each for each in caplog.get_records("call") if each.levelno >= logging.WARNING] == []
+
+
+def kinds(reports, path):
+    return eventually(lambda: [each.kind for each in reports if each.name.endswith(path)])
+
+
+UNWOUND = ["ended", "async resource closed", "sync resource closed"]
+
+
+@pytest.mark.parametrize("path", ["/await", "/wait", "/def"])
+def test_expiry_ends_the_handler_and_its_dependencies_and_answers_504(site, clock, reports, path):
+    with request(site.port, path) as connection:
+        assert site.next() == ["started"]
+        clock.advance(5)
+        assert answer(connection) == TIMED_OUT
+    assert site.next(3) == UNWOUND
+    assert kinds(reports, path) == ["deadline-requested"]
+
+
+@pytest.mark.parametrize("path", ["/await", "/wait", "/def"])
+def test_hanging_up_ends_the_handler_and_its_dependencies(site, reports, path):
+    with request(site.port, path):
+        assert site.next() == ["started"]
+    assert site.next(3) == UNWOUND
+    assert kinds(reports, path) == ["caller-requested"]
+
+
+def test_a_check_that_finds_the_expiry_first_answers_504(site, reports):
+    assert fetch(site.port, "/check") == TIMED_OUT
+    assert kinds(reports, "/check") == ["deadline-requested"]
+
+
+def test_hanging_up_does_not_cut_a_write_in_half(site):
+    with request(site.port, "/write", method="POST", body=b"order"):
+        assert site.next() == ["started"]
+    assert site.next(2) == ["http.disconnect", "written"]
+
+
+def test_headers_only_ever_shorten_the_limit(site):
+    for headers, seconds in HEADER_CASES:
+        assert fetch(site.port, "/remaining", headers) == (200, b"%r" % float(seconds))
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+def test_the_request_body_arrives_whole_and_the_connection_can_be_used_again(site, method):
+    with request(site.port, "/echo", method=method, body=BODY) as connection:
+        assert answer(connection) == (200, BODY)
+        connection.request(method, "/echo", b"again")
+        assert answer(connection) == (200, b"again")
+
+
+@pytest.mark.parametrize(("path", "status"), [("/ignore", b"200"), ("/echo", b"100")])
+def test_100_continue_is_sent_only_for_an_app_that_reads(site, path, status):
+    with request(site.port, path, [("Expect", "100-continue"), ("Content-Length", 1)]) as client:
+        with client.sock.makefile("rb") as stream:
+            assert stream.readline().split()[1] == status
+            if status == b"100":
+                client.send(b"x")
+                assert [stream.readline(), stream.readline()] == [b"\r\n", b"HTTP/1.1 200 OK\r\n"]
+
+
+def test_a_stream_outlasts_the_limit(site, reports):
+    with request(site.port, "/stream") as connection, connection.getresponse() as response:
+        assert response.read(1) == b"a"
+        site.go_on.set()
+        assert response.read() == b"b"
+    assert site.next() == ["streamed"]
+    assert kinds(reports, "/stream") == ["success"]
+
+
+def test_background_tasks_outlast_the_limit_and_the_connection(site, reports):
+    assert fetch(site.port, "/background") == (200, b"null")
+    site.go_on.set()
+    assert site.next(2) == ["async task done", "sync task done"]
+    assert kinds(reports, "/background") == ["success"]
+
+
+def test_a_response_object_serves_as_on_timeout_and_lifespan_has_no_limit(auto_clock):
+    tokens = []
+
+    @asynccontextmanager
+    async def lifespan(app):
+        await sleep_async(60)
+        yield
+        tokens.append(repr(current_token()))
+
+    app = FastAPI(lifespan=lifespan)
+    app.add_middleware(DeadlineMiddleware, timeout=5, on_timeout=JSONResponse("busy", 503))
+    app.get("/")(lambda: sleep(60))
+    with under_uvicorn(app, lifespan="on") as port:
+        assert fetch(port, "/") == (503, b'"busy"')
+    assert tokens == ["NEVER"]
+
+
+@pytest.mark.parametrize("base_http_middleware", [False, True])
+async def test_fastapi_answers_504_on_each_event_loop(auto_clock, base_http_middleware):
+    app = FastAPI()
+    if base_http_middleware:
+        app.middleware("http")(pass_on)
+    app.add_middleware(DeadlineMiddleware, timeout=5)
+    app.get("/")(lambda: sleep(60))
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+        assert (await client.get("http://app/")).status_code == 504
+
+
+async def test_a_websocket_has_no_limit(auto_clock):
+    app = FastAPI()
+    app.add_middleware(DeadlineMiddleware, timeout=5)
+    sent = []
+
+    @app.websocket("/")
+    async def chat(websocket: WebSocket):
+        await websocket.accept()
+        await sleep_async(60)
+        await websocket.send_text(repr(current_token()))
+
+    async def receive():
+        return {"type": "websocket.connect"}
+
+    async def send(message):
+        sent.append(message)
+
+    await app({"type": "websocket", "path": "/", "headers": [], "query_string": b""}, receive, send)
+    assert sent[-1]["text"] == "NEVER"
