@@ -1,0 +1,90 @@
+"""tenacity's retry loops, within the current token's time.
+
+A stage gives each attempt a limit of its own:
+
+    for attempt in retrying(wait=wait_exponential()):
+        with attempt, stage("attempt", limit=1):
+            reply = call()
+"""
+
+from collections.abc import Callable
+from functools import partial
+from inspect import isawaitable
+from typing import Any
+
+try:
+    from tenacity import AsyncRetrying, RetryCallState, RetryError, Retrying
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"{__name__} needs the tenacity extra: pip install 'stopcard[tenacity]'", name=error.name
+    ) from error
+
+from stopcard import Cancelled, check, current_token, sleep, sleep_async
+
+__all__ = ["retrying", "retrying_async"]
+
+_Hook = Callable[[RetryCallState], Any]
+
+
+def retrying(**options: Any) -> Retrying:
+    """A `tenacity.Retrying` with these options, that follows the token current at each use.
+
+    It never retries a stop, and sleeps on the token's clock. It raises `Cancelled` on a stop, and
+    the last attempt's own error if the next backoff would not end before the deadline.
+    """
+    loop = Retrying(**{"sleep": sleep, **options})
+    loop.before = partial(_before, loop.before)
+    loop.retry = partial(_retry, loop.retry)
+    loop.stop = partial(_stop, loop.stop)
+    return loop
+
+
+def retrying_async(**options: Any) -> AsyncRetrying:
+    """Like `retrying`, as a `tenacity.AsyncRetrying` for asyncio and trio."""
+    loop: Any = AsyncRetrying(**{"sleep": sleep_async, **options})
+    loop.before = partial(_awaiting, partial(_before, loop.before))
+    loop.retry = partial(_awaiting, partial(_retry, loop.retry))
+    loop.stop = partial(_stop_async, loop.stop)
+    return loop  # type: ignore[no-any-return]
+
+
+def _before(before: _Hook | None, state: RetryCallState) -> Any:
+    check()
+    return None if before is None else before(state)
+
+
+def _retry(retry: _Hook, state: RetryCallState) -> Any:
+    # A negative predicate would match a stop, a group with one, or the framework's cancellation.
+    return isinstance(_error(state), Exception | None) and retry(state)
+
+
+def _stop(stop: _Hook, state: RetryCallState) -> bool:
+    return stop(state) or _out_of_time(state)
+
+
+async def _stop_async(stop: _Hook, state: RetryCallState) -> bool:
+    return await _awaiting(stop, state) or _out_of_time(state)
+
+
+async def _awaiting(hook: _Hook, state: RetryCallState) -> Any:
+    result = hook(state)
+    return await result if isawaitable(result) else result
+
+
+def _out_of_time(state: RetryCallState) -> bool:
+    """Whether the backoff cannot fit. Raises the last error then, unless it has a callback."""
+    token = current_token()
+    remaining = token.remaining  # before the check, so that a deadline between the two is a stop
+    try:
+        token.check()
+    except Cancelled as stop:
+        raise stop from _error(state)
+    if remaining is None or state.upcoming_sleep < remaining:
+        return False
+    if state.outcome and state.outcome.failed and not state.retry_object.retry_error_callback:
+        RetryError(state.outcome).reraise()
+    return True
+
+
+def _error(state: RetryCallState) -> BaseException | None:
+    return state.outcome.exception() if state.outcome else None

@@ -1,0 +1,232 @@
+"""A loopback HTTP server, and proxy, that is slow in each way that matters to a client.
+
+A slow path goes on until the client hangs up, or for `?for=SECONDS`. `?gap=SECONDS` is its pace,
+after a first `?burst=COUNT` pieces.
+"""
+
+import math
+import select
+import socket
+import ssl
+import threading
+import time
+from contextlib import contextmanager, suppress
+from functools import cache
+from urllib.parse import parse_qsl, urlsplit
+
+import h2.config
+import h2.connection
+import h2.events
+import trustme
+
+PATIENCE = 20
+
+
+@cache
+def authority():
+    return trustme.CA()
+
+
+def client_context():
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    authority().configure_trust(context)
+    return context
+
+
+@cache
+def _server_context(protocol):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority().issue_cert("127.0.0.1").configure_cert(context)
+    context.set_alpn_protocols([protocol])
+    return context
+
+
+@contextmanager
+def full_backlog():
+    """The URL of a listener to which a connect blocks."""
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as listener:
+        with socket.create_connection(listener.getsockname()):
+            select.select([listener], [], [], PATIENCE)
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+
+class SlowServer:
+    protocol = "http/1.1"
+
+    def __init__(self, tls=False):
+        self.tls = tls
+        self.mute = False  # accept connections, and say nothing
+        self.requests = []  # (target, headers by lower-case name)
+        self.accepted = 0
+        self.stalls = 0  # how many times a client has been left waiting
+        self.resume = threading.Event()  # lets `/deaf` read
+        self._open = 0
+        self._changed = threading.Condition()
+        self._sockets, self._threads = [], []
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self.url = f"http{'s' * tls}://127.0.0.1:{self.port}"
+
+    def __enter__(self):
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._acceptor.start()
+        return self
+
+    def __exit__(self, *exc_info):
+        self.resume.set()
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._acceptor.join()
+        self._listener.close()
+        for sock in self._sockets:
+            with suppress(OSError):
+                socket.socket.shutdown(sock, socket.SHUT_RDWR)
+        for thread in self._threads:
+            thread.join(PATIENCE)
+
+    def wait_for_stalls(self, count=1):
+        self._wait_until(lambda: self.stalls >= count)
+
+    def wait_for_hang_ups(self, still_open=0):
+        self._wait_until(lambda: self._open <= still_open)
+
+    def _wait_until(self, condition):
+        with self._changed:
+            assert self._changed.wait_for(condition, PATIENCE), vars(self)
+
+    def _count(self, **changes):
+        with self._changed:
+            for name, change in changes.items():
+                setattr(self, name, getattr(self, name) + change)
+            self._changed.notify_all()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                sock, _ = self._listener.accept()
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                if self.tls and not self.mute:
+                    sock = _server_context(self.protocol).wrap_socket(
+                        sock, server_side=True, do_handshake_on_connect=False
+                    )
+                self._count(accepted=1, _open=1)
+                self._sockets.append(sock)
+                self._threads.append(threading.Thread(target=self._run, args=[sock], daemon=True))
+                self._threads[-1].start()
+
+    def _run(self, sock):
+        with suppress(OSError), sock:
+            if self.mute:
+                sock.recv(65536)
+                self._stall(sock)
+            else:
+                self._serve(sock)
+        self._count(_open=-1)
+
+    def _stall(self, sock):
+        self._count(stalls=1)
+        while sock.recv(1 << 20):
+            pass
+
+    def _serve(self, sock):
+        with sock.makefile("rb") as lines:
+            while request := lines.readline().decode().split():
+                headers = {}
+                while line := lines.readline().decode().strip():
+                    name, _, value = line.partition(":")
+                    headers[name.lower()] = value.strip()
+                self.requests.append((request[1], headers))
+                if request[0] == "CONNECT":
+                    return self._tunnel(sock, request[1])
+                url = urlsplit(request[1])  # as a plain proxy, it answers for the origin
+                if url.path == "/deaf":
+                    self._count(stalls=1)
+                    self.resume.wait()
+                body = lines.read(int(headers.get("content-length", 0)))
+                if not self._answer(sock, url.path, dict(parse_qsl(url.query)), body):
+                    return None
+
+    def _answer(self, sock, path, query, body):
+        """Return whether the connection goes on."""
+
+        def reply(status="200 OK", *headers, body=b""):
+            head = "\r\n".join([f"HTTP/1.1 {status}", f"Content-Length: {len(body)}", *headers])
+            sock.sendall(head.encode() + b"\r\n\r\n" + body)
+            return True
+
+        def drip(head, piece, tail=b""):
+            sock.sendall(b"HTTP/1.1 200 OK\r\n" + head + piece * int(query.get("burst", 1)))
+            self._count(stalls=1)
+            end = time.monotonic() + float(query.get("for", math.inf))
+            while time.monotonic() < end:
+                if select.select([sock], [], [], gap)[0]:
+                    return
+                sock.sendall(piece)
+            sock.sendall(tail)
+
+        gap = float(query.get("gap", 0.1))
+        match path:
+            case "/ok":
+                return reply(body=body or b"ok")
+            case "/busy":
+                self._count(stalls=1)
+                return reply("503 Busy", f"Retry-After: {query.get('after', 0)}")
+            case "/redirect":
+                return reply("302 Found", f"Location: {query['to']}")
+            case "/redirects":
+                self._count(stalls=1)
+                if select.select([sock], [], [], 0.5)[0]:
+                    return False
+                return reply("302 Found", "Location: /redirects")
+            case "/headers":
+                drip(b"X-Slow: ", b"x", b"\r\nContent-Length: 0\r\n\r\n")
+            case "/body":
+                drip(b"Content-Length: 1000000\r\n\r\n", b"x")
+            case "/eof":
+                drip(b"Connection: close\r\n\r\n", b"x")
+            case "/events":
+                head = b"Content-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+                drip(head, b"9\r\ndata: x\n\n\r\n", b"0\r\n\r\n")
+            case "/stall" | "/deaf":
+                self._stall(sock)
+        return False
+
+    def _tunnel(self, sock, target):
+        with socket.create_connection(("127.0.0.1", int(target.rpartition(":")[2]))) as far:
+            far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            sock.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            while True:
+                for source in select.select([sock, far], [], [])[0]:
+                    if not (data := source.recv(65536)):
+                        return
+                    (far if source is sock else sock).sendall(data)
+
+
+class Http2Server(SlowServer):
+    """`/ok` answers, `/stall` never does, `/body` begins to, and `/finish` ends each `/body`."""
+
+    protocol = "h2"
+
+    def __init__(self):
+        super().__init__(tls=True)
+
+    def _serve(self, sock):
+        peer = h2.connection.H2Connection(h2.config.H2Configuration(False, "ascii"))
+        peer.initiate_connection()
+        sock.sendall(peer.data_to_send())
+        begun = []
+        while data := sock.recv(65536):
+            for event in peer.receive_data(data):
+                if isinstance(event, h2.events.RequestReceived):
+                    self._respond(peer, event.stream_id, dict(event.headers)[":path"], begun)
+            sock.sendall(peer.data_to_send())
+
+    def _respond(self, peer, stream, path, begun):
+        if path != "/stall":
+            peer.send_headers(stream, [(":status", "200")])
+            peer.send_data(stream, b"ok", end_stream=path != "/body")
+        if path == "/body":
+            begun.append(stream)
+        if path in ("/stall", "/body"):
+            self._count(stalls=1)
+        while path == "/finish" and begun:
+            peer.end_stream(begun.pop())

@@ -1,0 +1,285 @@
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import anyio
+import httpcore
+import httpx
+import pytest
+
+from stopcard import CancellationSource, Cancelled, DeadlineBudget, observe_async, scope
+from stopcard.integrations.httpx import AsyncClient, Client
+from stopcard.testing import sweep, sweep_async
+from tests.integrations.http_clients import moment, no_proxies, serve, server, stopped  # noqa: F401
+from tests.integrations.slow_server import PATIENCE, Http2Server, client_context
+
+# ruff: noqa: F811
+
+
+def options(size=1, **more):
+    return {"verify": client_context(), "limits": httpx.Limits(max_connections=size), **more}
+
+
+class Wrapping(httpx.BaseTransport):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def handle_request(self, request):
+        return self.inner.handle_request(request)
+
+    def close(self):
+        self.inner.close()
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        lambda transport: {"transport": transport},
+        lambda transport: {"mounts": {"http://": transport}},
+        lambda transport: {"transport": Wrapping(transport)},
+    ],
+    ids=["transport", "mount", "wrapped"],
+)
+def test_users_transport_is_stopped_although_it_was_in_use_before(server, given):
+    transport = httpx.HTTPTransport(**options())
+    httpx.Client(transport=transport).get(server.url + "/ok")
+    with Client(timeout=None, **options(), **given(transport)) as client:
+        with stopped(server.wait_for_stalls):
+            client.get(server.url + "/stall")
+        server.wait_for_hang_ups()
+
+
+def test_users_network_backend_still_makes_the_connections(server):
+    class Rerouting(httpcore.SyncBackend):
+        def connect_tcp(self, host, port, *args, **options):
+            return super().connect_tcp(host, server.port, *args, **options)
+
+    transport = httpx.HTTPTransport(**options())
+    transport._pool = httpcore.ConnectionPool(network_backend=Rerouting())
+    with Client(transport=transport, timeout=None) as client, stopped(server.wait_for_stalls):
+        client.get(server.url + "/stall")
+
+
+def test_unknown_transport_gets_the_deadline_as_its_timeouts(clock):
+    def answer(request):
+        assert request.extensions["timeout"] == {"connect": 1, "read": 3, "write": 3, "pool": 3}
+        assert request.content == b"body"
+        clock.advance(3)
+        raise httpx.ReadTimeout("slow")
+
+    client = Client(transport=httpx.MockTransport(answer), timeout=httpx.Timeout(9, connect=1))
+    with pytest.raises(Cancelled), scope(CancellationSource(timeout=3).token):
+        client.post("http://127.0.0.1", content=b"body")
+
+
+async def test_unknown_async_transport_is_stopped_between_chunks():
+    source, closed = CancellationSource(), []
+
+    class Endless(httpx.AsyncByteStream):
+        async def __aiter__(self):
+            while True:
+                source.cancel()
+                yield b"x"
+
+        async def aclose(self):
+            closed.append(True)
+
+    transport = httpx.MockTransport(lambda _: httpx.Response(200, stream=Endless()))
+    with pytest.raises(Cancelled), scope(source.token):
+        await AsyncClient(transport=transport).get("http://127.0.0.1")
+    assert closed
+
+
+def test_stop_ends_the_backoff_between_connect_retries(serve, clock):
+    server = serve(tls=True)
+    transport = httpx.HTTPTransport(retries=100)  # which does not trust the server
+    with Client(transport=transport) as client, stopped(lambda: (moment(), moment())):
+        client.get(server.url)
+
+
+def test_own_pool_timeout_still_applies(server):
+    with Client(**options()) as client, client.stream("GET", server.url + "/body"):
+        with DeadlineBudget(3600), pytest.raises(httpx.PoolTimeout):
+            client.get(server.url + "/ok", timeout=0.01)
+
+
+def test_waiting_thread_gets_the_slot_that_a_stop_frees(server):
+    with Client(**options(timeout=PATIENCE)) as client, ThreadPoolExecutor() as threads:
+        waiting = []
+
+        def queue_up():
+            server.wait_for_stalls()
+            waiting.append(threads.submit(client.get, server.url + "/ok"))
+            moment()
+
+        with stopped(queue_up):
+            client.get(server.url + "/stall")
+        assert waiting[0].result().text == "ok"
+
+
+def test_one_stop_for_many_threads_loses_no_slot(server):
+    def fetch(token):
+        with pytest.raises(Cancelled), scope(token):
+            client.get(server.url + "/stall")
+
+    with Client(**options(2, timeout=PATIENCE)) as client, ThreadPoolExecutor(6) as threads:
+        for _ in range(5):
+            source, before = CancellationSource(), server.stalls
+            jobs = [threads.submit(fetch, source.token) for _ in range(6)]
+            server.wait_for_stalls(before + 2)
+            source.cancel()
+            for job in jobs:
+                job.result()
+            server.wait_for_hang_ups()
+        with client.stream("GET", server.url + "/body"):
+            assert client.get(server.url + "/ok").text == "ok"
+
+
+async def test_one_stop_for_many_child_tasks_loses_no_slot(server):
+    async def fetch():
+        with pytest.raises(Cancelled):
+            await client.get(server.url + "/stall")
+
+    async def fetch_all(token):
+        async with anyio.create_task_group() as tasks:
+            for _ in range(6):
+                tasks.start_soon(fetch)
+            await anyio.to_thread.run_sync(server.wait_for_stalls, server.stalls + 2)
+            source.cancel()
+
+    async with AsyncClient(**options(2, timeout=PATIENCE)) as client:
+        for _ in range(3):
+            source = CancellationSource()
+            assert not await observe_async(fetch_all, caller=source.token, interrupt=False)
+        async with client.stream("GET", server.url + "/body"):
+            assert (await client.get(server.url + "/ok")).text == "ok"
+
+
+async def test_frameworks_own_cancellation_is_not_relabelled(server):
+    async with AsyncClient(**options()) as client:
+        with DeadlineBudget(3600), anyio.move_on_after(0.02) as theirs:
+            await client.get(server.url + "/stall")
+        assert theirs.cancelled_caught
+        assert (await client.get(server.url + "/ok")).text == "ok"
+
+
+def route(serve, way):
+    server = serve(Http2Server) if way == "http2" else serve(tls=way != "plain")
+    proxy = serve().url if way == "tunnel" else None
+    return server, options(proxy=proxy, http2=way == "http2", timeout=PATIENCE)
+
+
+every_way = pytest.mark.parametrize("way", ["plain", "tls", "tunnel", "http2"])
+
+
+@every_way
+def test_stop_at_any_checkpoint_leaves_a_working_pool_and_no_socket(serve, way):
+    server, settings = route(serve, way)
+
+    def fetch(token):
+        clients.append(Client(**settings))
+        return clients[-1].get(server.url + "/ok").text
+
+    clients = []
+    for report in sweep(fetch):
+        assert report.value in ("ok", None)
+        with clients[-1].stream("GET", server.url + "/ok") as response:
+            assert response.read() == b"ok"
+        clients[-1].close()
+        server.wait_for_hang_ups()
+    assert report.ok
+
+
+@every_way
+async def test_stop_at_any_await_leaves_a_working_pool_and_no_socket(serve, way):
+    server, settings = route(serve, way)
+
+    async def fetch(token):
+        clients.append(AsyncClient(**settings))
+        return (await clients[-1].get(server.url + "/ok")).text
+
+    clients = []
+    async for report in sweep_async(fetch):
+        assert report.value in ("ok", None)
+        assert (await clients[-1].get(server.url + "/ok")).text == "ok"
+        await clients[-1].aclose()
+        await anyio.to_thread.run_sync(server.wait_for_hang_ups)
+    gc.collect()
+    assert report.ok
+
+
+def test_http2_stop_spares_another_threads_request(serve):
+    server = serve(Http2Server)
+    with Client(**options(2, http2=True, timeout=None)) as client:
+        with client.stream("GET", server.url + "/body") as other:
+            with stopped(lambda: server.wait_for_stalls(2)):
+                client.get(server.url + "/stall")
+            server.wait_for_hang_ups(still_open=1)
+            assert (other.http_version, next(other.iter_raw())) == ("HTTP/2", b"ok")
+
+
+def test_http2_connection_is_kept_between_requests(serve):
+    server = serve(Http2Server)
+    with Client(**options(2, http2=True)) as client:
+        assert [client.get(server.url + "/ok").text for _ in range(3)] == ["ok"] * 3
+    assert server.accepted == 1
+
+
+async def test_http2_stop_spares_the_shared_connection_until_its_last_request_ends(serve):
+    server = serve(Http2Server)
+    async with AsyncClient(**options(2, http2=True, timeout=None)) as client:
+        async with client.stream("GET", server.url + "/body") as other:
+            async with client.stream("GET", server.url + "/finish") as last:
+                with stopped(lambda: server.wait_for_stalls(2)):
+                    await client.get(server.url + "/stall")
+                assert await last.aread() == b"ok"
+            assert await other.aread() == b"ok"
+        assert server.accepted == 1
+        await anyio.to_thread.run_sync(server.wait_for_hang_ups)
+
+
+async def test_http2_stop_at_any_await_spares_a_request_beside_it(serve):
+    server = serve(Http2Server)
+
+    async def beside():
+        try:
+            texts.append((await clients[-1].get(server.url + "/ok")).text)
+        finally:
+            done.set()
+
+    async def fetch(token):
+        clients.append(AsyncClient(**options(2, http2=True, timeout=PATIENCE)))
+        go.set()
+        await clients[-1].get(server.url + "/ok")
+
+    async def when_told():
+        await go.wait()
+        await beside()
+
+    clients, texts = [], []
+    async with anyio.create_task_group() as tasks:
+        go, done = anyio.Event(), anyio.Event()
+        tasks.start_soon(when_told)
+        async for report in sweep_async(fetch):
+            await done.wait()
+            await clients[-1].aclose()
+            await anyio.to_thread.run_sync(server.wait_for_hang_ups)
+            if not report.ok:
+                go, done = anyio.Event(), anyio.Event()
+                tasks.start_soon(when_told)
+    assert texts == ["ok"] * len(clients)
+
+
+def test_redirect_followed_by_hand_does_not_tell_another_origin(serve):
+    first, other = serve(), serve()
+    with Client(**options(propagate=True)) as client, DeadlineBudget(3600):
+        client.send(client.get(f"{first.url}/redirect?to={other.url}/ok").next_request)
+    assert "x-request-timeout" in first.requests[0][1]
+    assert "x-request-timeout" not in other.requests[0][1]
+
+
+def test_resent_request_carries_no_stale_time(server):
+    with Client(**options(propagate=True)) as client:
+        with DeadlineBudget(3600):
+            response = client.get(server.url + "/ok")
+        client.send(response.request)
+    assert ["x-request-timeout" in headers for _, headers in server.requests] == [True, False]
