@@ -127,7 +127,7 @@ class Node:
             if not parent._shared:
                 parent._shared = True  # invariant 4
             if parent._fate:
-                if parent._fate[0] is None:
+                if parent._left() is None:  # closed; and see invariant 5
                     continue
                 return None
             nearest = parent._deadline

@@ -61,7 +61,7 @@ class CancellationToken(Node):
         left = self._left()
         if left == 0 and not self.timed_out:  # a cancel does not move the deadlines
             left = None
-            for token in self._lineage():
+            for token in self._lineage(lambda ancestor: ancestor._left() is not None):
                 if (due := token._deadline) is not None:
                     left = least(left, max(0, due - token._clock.now_ns()))
         return None if left is None else left / SECOND

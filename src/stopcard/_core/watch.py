@@ -96,6 +96,7 @@ def watch(token: Node, watcher: Registration | Waker) -> None:
 def _add(token: Node, watcher: object, child: Node | None) -> bool:
     """Add a watcher, and return whether the token needs connecting."""
     if token._fate:
+        token._left()  # so that the caller's read of a descendant cannot miss it
         return False
     watchers = token._watch
     if watchers is None:
@@ -104,8 +105,10 @@ def _add(token: Node, watcher: object, child: Node | None) -> bool:
     parents = token._parents
     if not parents and token._deadline is None:
         return bool(token._fate)  # closed meanwhile: `connect` clears up
-    for link in watchers.links:  # noqa: SIM110
+    for link in watchers.links:
         if link.parents is parents:
+            if token._deadline is not None:
+                _retime(token)  # the last watcher takes the timer away apart from the link
             return False
     return True
 

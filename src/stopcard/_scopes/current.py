@@ -30,6 +30,7 @@ class Scope:
         "_undo",
         "boundary",  # the innermost boundary that `token` follows, kept for the layer above
         "committed",  # a commit has completed inside, so the exit check is skipped
+        "dropped",  # lapsed for good, whatever becomes of the token
         "lapsed",  # ended unrequested: tasks that still have it fall back to `outer`
         "outer",
         "task",
@@ -48,7 +49,7 @@ class Scope:
         self.token = token
         self.outer = outer
         self.boundary = boundary
-        self.committed = self.lapsed = False
+        self.committed = self.lapsed = self.dropped = False
         self.task: Task | None = running_task()
         if self.task is not None:
             self.task.enter(token, outer.task, interrupts, shields, private)
@@ -71,13 +72,19 @@ class Scope:
             return self._leave_out_of_order(error, undo)
         if self.task is not None:
             task, self.task = self.task, None
-            error = task.leave(error)
+            error = task.leave(self.token, error)
         check = check and error is None and not self.committed
         if self.token._left(now, check) != 0:
             self.lapsed = True
         elif check:
             return stop_for(self.token)
         return error
+
+    def drop(self) -> None:
+        """Stop being current, and stop interrupting, although the block has not been left."""
+        self.lapsed = self.dropped = self.committed = True
+        if (task := self.task) is not None:
+            task.token = NEVER
 
     def _leave_out_of_order(
         self, error: BaseException | None, undo: Token[Scope] | None
@@ -86,10 +93,11 @@ class Scope:
         here = self in chain
         # Give up the scopes inside too, so that none of them stops anything later.
         for scope in chain[: chain.index(self) + 1] if here else [self]:
-            scope.lapsed, scope._undo = True, None
+            scope.drop()
+            scope._undo = None
             task, scope.task = scope.task, None
             if task is not None:
-                task.leave(None)
+                task.leave(scope.token, None)
         if isinstance(error, GeneratorExit) and not (here and undo):
             return error  # an abandoned generator or coroutine is being collected
         misuse = RuntimeError(

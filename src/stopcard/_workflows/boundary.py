@@ -147,9 +147,16 @@ class Boundary:
         """Return the report, or None to let `error` go on. Raise anything else that must."""
         scope, token = self._scope, self._token
         assert scope is not None
-        self._ended = now = token._clock.now_ns()
         self._scope = None
+        now = token._clock.now_ns()
         leaving = scope.leave(error, now, True)
+        report = self._report  # if it was released
+        if report is None:
+            self._ended = now
+        elif leaving is None:
+            if report:
+                return report._with_value(value)
+            leaving = stop_for(token)
         if leaving is None or isinstance(leaving, GeneratorExit):
             if scope.lapsed:
                 changes.retire(token, self._around)
@@ -157,20 +164,35 @@ class Boundary:
         rest = without_stops(leaving, token)
         if rest is not None:
             abandon(token, rest)
-            scope.lapsed = False
+            scope.lapsed = scope.dropped  # else child tasks keep the token, now requested
             if rest is error:
                 return None
             if rest is not leaving:
                 stop_absorbed()
             raise rest from rest.__cause__
-        kind = self._observe(now)
-        report = self._publish(kind, None, token.reason, now)
-        if kind is StopKind.LINKED_REQUESTED:
+        if report is None:
+            report = self._publish(self._observe(now), None, token.reason, now)
+        if report or report.kind is StopKind.LINKED_REQUESTED:
             if leaving is error and not isinstance(error, BaseExceptionGroup):
                 return None
             raise stop_for(token)
         stop_absorbed()
         return report
+
+    def _release(self) -> None:
+        if self._ended is not None:
+            return
+        scope, token = self._scope, self._token
+        if scope is None:
+            raise RuntimeError("a budget can be released only while it is running")
+        self._ended = now = token._clock.now_ns()
+        late = token._left(now) == 0 and not scope.committed
+        scope.drop()
+        if late:
+            self._publish(self._observe(now), None, token.reason, now)
+        else:
+            changes.retire(token, self._around)
+            self._publish(SUCCESS, None, None, now)
 
     def _observe(self, now: int) -> StopKind:
         if self._commits:  # neither can have stopped anything

@@ -150,6 +150,15 @@ class DeadlineBudget(Boundary):
         """
         return Commit(self, name, grace)
 
+    def release(self) -> None:
+        """End the budget now, although its block goes on, as a server's does to stream a response.
+
+        The report is made now, and is a stop if the token is requested. Either way the budget's
+        token is no longer current, and interrupts nothing. Call it from any task of the budget's
+        event loop; later calls do nothing. Raises `RuntimeError` if the budget has not begun.
+        """
+        self._release()
+
     def __enter__(self) -> Self:
         self._open()
         try:

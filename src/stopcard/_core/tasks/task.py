@@ -89,10 +89,9 @@ class Task:
         if (self.watched or token._fate) and token._left() == 0:
             self.wake()
 
-    def leave(self, error: BaseException | None) -> BaseException | None:
-        """Let go of the task. Return `error`, with this scope's interrupt as a `Cancelled`."""
-        token, outer = self.token, self.outer
-        assert token is not None
+    def leave(self, token: Node, error: BaseException | None) -> BaseException | None:
+        """Let go of the task. Return `error`, with this scope's interrupt as `token`'s stop."""
+        outer = self.outer
         self.token = None
         for source in self.watched:
             unwatch(source, self)

@@ -41,10 +41,10 @@ class TrioTask(Task):
     def close(self, token: Node, error: BaseException | None) -> BaseException | None:
         kind, traceback = (None, None) if error is None else (type(error), error.__traceback__)
         try:
-            caught = self.cancel_scope.__exit__(kind, error, traceback)
+            self.cancel_scope.__exit__(kind, error, traceback)
         except BaseException as rest:  # of a group
             return rest
-        return stop_for(token) if caught else error
+        return stop_for(token) if self.cancel_scope.cancelled_caught else error
 
     def interrupt(self) -> None:
         self.cancel_scope.cancel()
