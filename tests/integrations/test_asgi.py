@@ -259,16 +259,35 @@ async def test_after_the_start_neither_time_nor_a_disconnect_stops_anything(cloc
 
     connection = Connection()
     assert await connection.serve(app) == (200, b"streamed")
-    assert kinds(reports) == ["success"]
+    assert [(each.kind, each.elapsed) for each in reports] == [("success", 0)]
 
 
-async def test_a_late_but_complete_response_is_sent(clock, reports):
+async def test_a_late_response_is_sent_and_the_work_after_it_is_left_alone(clock, reports):
     async def app(scope, receive, send):
         clock.advance(6)
-        await respond(send)
+        await send(START)
+        await turns(5)
+        check()
+        await send({"type": "http.response.body", "body": b"ok"})
 
     assert await Connection().serve(app) == (200, b"ok")
     assert kinds(reports) == ["deadline-requested"]
+
+
+async def test_a_start_that_an_earlier_interrupt_prevents_becomes_a_504(clock):
+    async def app(scope, receive, send):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(respond, send)
+            await anyio.sleep_forever()
+
+    async def respond(send):
+        clock.advance(5)
+        try:
+            await anyio.sleep_forever()
+        finally:
+            await send(START)
+
+    assert await Connection().serve(app) == (504, b"Gateway Timeout")
 
 
 async def test_a_commit_that_outlasts_the_limit_gets_its_response(clock):

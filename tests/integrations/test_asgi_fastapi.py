@@ -36,6 +36,7 @@ class Site:
     def __init__(self, arrangement):
         self.events = events = queue.SimpleQueue()
         self.go_on = threading.Event()
+        self.arrangement = arrangement
         self.clock = None
         self.app = app = FastAPI()
 
@@ -136,6 +137,17 @@ class Site:
             tasks.add_task(outlast, "async task done")
             tasks.add_task(lambda: (check(), events.put("sync task done")))
 
+        @app.post("/late")
+        async def late(tasks: BackgroundTasks):
+            tasks.add_task(outlast, "task done")
+            self.clock.advance(6)
+            return "late"
+
+        @app.get("/late-stream")
+        async def late_stream():
+            self.clock.advance(6)  # the interrupt comes before the stream's own task starts
+            return StreamingResponse(iter([b"a", b"b"]))
+
     def next(self, count=1):
         return [self.events.get(timeout=30) for _ in range(count)]
 
@@ -232,6 +244,21 @@ def test_background_tasks_outlast_the_limit_and_the_connection(site, reports):
     site.go_on.set()
     assert site.next(2) == ["async task done", "sync task done"]
     assert kinds(reports, "/background") == ["success"]
+
+
+def test_a_late_response_is_sent_and_its_background_task_runs(site, reports):
+    status, body = fetch(site.port, "/late", method="POST")
+    if site.arrangement in ("alone", "inside"):
+        assert (status, body) == (200, b'"late"')
+        assert site.next() == ["task done"]
+    else:  # the limit strikes while BaseHTTPMiddleware is passing the response on
+        assert (status, body) == TIMED_OUT
+    assert kinds(reports, "/late") == ["deadline-requested"]
+
+
+def test_a_stream_that_starts_as_the_limit_strikes_is_never_cut_short(site, reports):
+    assert fetch(site.port, "/late-stream") in (TIMED_OUT, (200, b"ab"))
+    assert kinds(reports, "/late-stream") == ["deadline-requested"]
 
 
 def test_a_response_object_serves_as_on_timeout_and_lifespan_has_no_limit(auto_clock):

@@ -107,11 +107,12 @@ class TestFlask:
             assert fetch(port, "/") == (200, b"a/b/c/")
         assert [(report.kind, report.elapsed) for report in reports] == [(kind, spent)]
 
-    def test_a_stop_after_a_write_breaks_the_response_off(self, clock):
+    def test_a_stop_in_the_middle_of_a_late_response_breaks_it_off(self, clock):
         def app(environ, start_response):
+            token = current_token()
             clock.advance(5)
             start_response("200 OK", TEXT)(b"half")
-            check()
+            token.check()
 
         with under_werkzeug(DeadlineMiddleware(app, 5)) as port:
             with pytest.raises(http.client.IncompleteRead) as caught:
@@ -197,13 +198,14 @@ def test_the_app_can_replace_its_response_with_exc_info():
     assert serve(app) == (503, b"sorry")
 
 
-def test_a_stop_replaces_a_late_response_that_has_sent_nothing(clock):
+def test_checks_pass_once_a_late_response_has_started(clock):
     def app(environ, start_response):
         clock.advance(5)
         start_response("200 OK", TEXT)
         check()
+        yield b"done"
 
-    assert serve(app) == TIMED_OUT
+    assert serve(app) == (200, b"done")
 
 
 def test_on_timeout_answers_outside_the_limit(auto_clock):

@@ -45,7 +45,7 @@ class Inbox:
         self._receive = receive
         self._on_disconnect = on_disconnect
         self._context = copy_context()  # the reader is outside the scopes of the app
-        self._trio = _running_trio()
+        self._trio: Any = None if asyncio_task() else sys.modules["trio"]
         self._closed = False
         self._reader: asyncio.Task[None] | Any = None  # on trio, its cancel scope
         self._timer: asyncio.TimerHandle | None = None
@@ -129,11 +129,9 @@ def _weight(message: Message) -> int:
     return len(message.get("body", b"")) + 256  # an empty message takes memory too
 
 
-def _running_trio() -> Any:
-    """The trio module, if the caller is one of its tasks."""
-    if (trio := sys.modules.get("trio")) is not None:
-        try:
-            trio.lowlevel.current_task()
-        except RuntimeError:
-            return None
-    return trio
+def asyncio_task() -> asyncio.Task[Any] | None:
+    """The calling task, or None on trio."""
+    try:
+        return asyncio.current_task()
+    except RuntimeError:
+        return None

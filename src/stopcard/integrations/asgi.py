@@ -7,10 +7,17 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from stopcard import NEVER, CancellationSource, Cancelled, StopKind, check, observe_async, shield
+from stopcard import (
+    NEVER,
+    CancellationSource,
+    CancellationToken,
+    Cancelled,
+    DeadlineBudget,
+    StopKind,
+)
 
 from ._headers import GRAMMARS, read_timeout
-from ._inbox import Inbox, Message, Receive
+from ._inbox import Inbox, Message, Receive, asyncio_task
 from ._serving import TIMEOUT_BODY, TIMEOUT_HEADERS, limit_in_seconds, request_name, require_app
 
 __all__ = ["DeadlineMiddleware"]
@@ -64,43 +71,33 @@ class DeadlineMiddleware:
             limit = min(limit, read_timeout(headers))
             expects = any(name == "expect" for name, _ in headers)
         if scope["method"] not in self._disconnect_methods:
-            await self._serve(scope, receive, send, limit, None)
+            await self._serve(scope, receive, send, limit, NEVER)
             return
         client = CancellationSource()
         # A read would have the server send "100 Continue", and that is for the app to decide.
         inbox = Inbox(receive, lambda: client.cancel("client disconnected"), ahead=not expects)
         try:
-            await self._serve(scope, inbox.receive, send, limit, client)
+            await self._serve(scope, inbox.receive, send, limit, client.token)
         finally:
             inbox.close()
 
     async def _serve(
-        self,
-        scope: Scope,
-        receive: Receive,
-        send: Send,
-        limit: float,
-        client: CancellationSource | None,
+        self, scope: Scope, receive: Receive, send: Send, limit: float, caller: CancellationToken
     ) -> None:
-        deadline = CancellationSource(timeout=limit)
-        caller = NEVER if client is None else client.token
-        started = late = returned = False
+        name = request_name(scope["method"], scope["path"])
+        budget = DeadlineBudget(limit, caller=caller, name=name)
+        task = asyncio_task()
+        started = returned = False
 
         async def send_and_end_limit(message: Message) -> None:
-            nonlocal started, late
-            if not started and message["type"] == "http.response.start":
-                started = True
-                deadline.close()
-                if client is not None:
-                    client.close()
-                if late := deadline.token.requested:
-                    with suppress(Cancelled):
-                        check()  # on asyncio, this takes the place of the scope's one interrupt
-            if late:
-                with shield(None):
-                    await send(message)
-            else:
-                await send(message)
+            nonlocal started
+            if starts := message["type"] == "http.response.start":
+                budget.release()
+                if task and task.cancelling() and task is not asyncio_task():
+                    # The interrupt is on its way to this child, and would cut its response short.
+                    budget.token.check()
+            await send(message)
+            started |= starts  # only now, since on trio such an interrupt lands in `send`
 
         async def run(_: object) -> None:
             nonlocal returned
@@ -110,8 +107,7 @@ class DeadlineMiddleware:
                 raise _without_no_response(group) from group.__cause__
             returned = True
 
-        name = request_name(scope["method"], scope["path"])
-        report = await observe_async(run, caller=caller, deadline=deadline.token, name=name)
+        report = await budget.run_async(run)
         if report:
             return
         if report.kind is not StopKind.DEADLINE_REQUESTED:

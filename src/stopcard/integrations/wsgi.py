@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from itertools import chain, islice
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from stopcard import CancellationSource, DeadlineExceeded, StopReport, observe
+from stopcard import DeadlineBudget
 
 from ._headers import GRAMMARS, read_timeout
 from ._serving import TIMEOUT_BODY, TIMEOUT_HEADERS, limit_in_seconds, request_name, require_app
@@ -47,14 +46,16 @@ class DeadlineMiddleware:
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         """Serve one request. The app's own errors pass unchanged."""
         asked = read_timeout([(name, environ[key]) for name, key in _HEADER_KEYS if key in environ])
-        deadline = CancellationSource(timeout=min(asked, self._timeout))
+        path = environ.get("SCRIPT_NAME", "") + environ.get("PATH_INFO", "")
+        name = request_name(environ["REQUEST_METHOD"], path)
+        budget = DeadlineBudget(min(asked, self._timeout), name=name)
         started = False
         body: Iterable[bytes] | None = None
 
         def start(*args: Any, **kwargs: Any) -> Callable[[bytes], object]:
             nonlocal started
             started = True
-            deadline.close()
+            budget.release()
             return start_response(*args, **kwargs)
 
         def run(_: object) -> None:
@@ -62,18 +63,16 @@ class DeadlineMiddleware:
             result = self.app(environ, start)
             body = result if started else _Begun(result)
 
-        path = environ.get("SCRIPT_NAME", "") + environ.get("PATH_INFO", "")
-        name = request_name(environ["REQUEST_METHOD"], path)
         try:
-            report = observe(run, deadline=deadline.token, name=name)
+            report = budget.run(run)
         except BaseException:
             _close(body)
             raise
         if body is not None:
             return body
-        return self._on_timeout(
-            environ, _replacing(start_response, report) if started else start_response
-        )
+        if started:
+            report.unwrap()  # so that the server does not pass half a response off as whole
+        return self._on_timeout(environ, start_response)
 
 
 class _Begun:
@@ -98,15 +97,6 @@ class _Begun:
 def _close(body: object) -> None:
     if hasattr(body, "close"):
         body.close()
-
-
-def _replacing(start_response: StartResponse, stop: StopReport[None]) -> StartResponse:
-    """Start a response in place of an earlier one. The server raises if it has sent any of that."""
-    try:
-        stop.unwrap()
-    except DeadlineExceeded:
-        error = sys.exc_info()
-    return lambda status, headers, exc_info=None: start_response(status, headers, exc_info or error)
 
 
 def _gateway_timeout(environ: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
