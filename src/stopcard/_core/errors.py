@@ -59,9 +59,13 @@ class DeadlineExceeded(TimeoutError):
 
 def stop_for(token: Node) -> Cancelled:
     """The error for a requested token, which the caller is about to raise."""
+    stop_raised(token)
+    return Cancelled(token)  # type: ignore[arg-type]
+
+
+def stop_raised(token: Node) -> None:
     for hook in hooks.raised:
         hook(token)
-    return Cancelled(token)  # type: ignore[arg-type]
 
 
 def stop_absorbed() -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from _weakref import ref
+
 from .._typing import TYPE_CHECKING
 from .clock import SYSTEM
 from .durations import block_seconds, least
@@ -24,7 +26,18 @@ class Wait:
     without `done` waits for nothing but time and requests, which makes it a sleep.
     """
 
-    __slots__ = ("_signal", "_timer", "clock", "done", "task", "token", "until", "woken")
+    __slots__ = (
+        "__weakref__",
+        "_parking",
+        "_signal",
+        "_timer",
+        "clock",
+        "done",
+        "task",
+        "token",
+        "until",
+        "woken",
+    )
 
     def __init__(
         self, token: Node, clock: Clock, timeout: int | None = None, done: Node | None = None
@@ -43,6 +56,11 @@ class Wait:
         if (signal := self._signal) is not None:
             signal()
 
+    def wake_if_stopped(self) -> None:
+        """From the event loop, which spares the task a turn."""
+        if self.token._left() == 0:
+            self._parking.wake()
+
     def block(self) -> None:
         bell = Bell()
         self._signal = bell.ring
@@ -55,15 +73,15 @@ class Wait:
 
     async def suspend(self) -> None:
         task = self.task = require_task()
-        parking = task.parking()
+        parking = self._parking = task.parking()
         self._signal = parking.wake_soon
-        Task.parked[task.native] = (self.token, parking)
+        Task.parked[id(task.native)] = ref(self)
         try:
             self._begin()
             while (patience := self.patience()) != 0:
                 await parking.wait(None if patience is None else block_seconds(patience))
         finally:
-            Task.parked.pop(task.native, None)
+            Task.parked.pop(id(task.native), None)
             self._end()
 
     def patience(self) -> int | None:

@@ -93,5 +93,7 @@ class shield:  # noqa: N801
 
 
 def _is_stopping(error: BaseException | None) -> bool:
-    """Whether `error`, which is being handled, is of a kind that `except Exception` lets pass."""
+    """Whether the program is handling, at any depth, what `except Exception` lets pass."""
+    while isinstance(error, Exception) and not error.__suppress_context__:
+        error = error.__context__
     return error is not None and not isinstance(error, Exception)

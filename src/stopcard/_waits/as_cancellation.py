@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from os import getpid
+
 from .._core.errors import stop_for
 from .._core.registration import require_plain_callable
 from .._core.token import require_token
@@ -49,7 +51,7 @@ class as_cancellation:  # noqa: N801
         token.check()
         self._registration: Registration | None = None
         if self._abort is not None:
-            self._registration = token.register(self._abort)
+            self._registration = token.register(_in_this_process(self._abort))
             if token._left() == 0:  # an abort that comes before the call may do nothing to it
                 self._registration.__exit__()
                 raise stop_for(token)
@@ -71,3 +73,9 @@ class as_cancellation:  # noqa: N801
             else isinstance(error, self._errors) and self._token._left() == 0
         ):
             raise stop_for(self._token) from error
+
+
+def _in_this_process(abort: Callable[[], object]) -> Callable[[], object]:
+    """A forked child has the deadline too, but the call and its socket are the parent's."""
+    pid = getpid()
+    return lambda: getpid() == pid and abort()

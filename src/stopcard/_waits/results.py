@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import CoroutineType
 
 from .._core.changes import cancel
-from .._core.errors import stop_for
+from .._core.errors import Cancelled, stop_for, stop_raised
 from .._core.token import NEVER, CancellationToken, require_token
 from .._core.wait import Wait
 from .._scopes.current import with_current
@@ -60,7 +60,7 @@ async def result_of_async(
 async def _future_result(future: Any, token: CancellationToken) -> Any:
     token.check()
     if future.done():
-        return future.result()
+        return _result(future, token)
     if _is_thread_future(future):
         await Wait(token, token.clock, done=_done_token(future)).suspend()
         return _result(future, token)
@@ -80,7 +80,11 @@ async def _future_result(future: Any, token: CancellationToken) -> Any:
 def _result(future: Future[T], token: CancellationToken) -> T:
     if not future.done():
         raise stop_for(token)
-    return future.result()
+    try:
+        return future.result()
+    except Cancelled as stop:  # the job was stopped first
+        stop_raised(stop.token)
+        raise
 
 
 def _is_thread_future(future: object) -> bool:

@@ -187,8 +187,12 @@ class Boundary:
             raise RuntimeError("a budget can be released only while it is running")
         self._ended = now = token._clock.now_ns()
         late = token._left(now) == 0 and not scope.committed
+        inside = list(current_scope().chain())
         scope.drop()
         if late:
+            for inner in inside[: inside.index(scope)] if scope in inside else ():
+                if inner.token._left() == 0 and inner.token._request() is token._request():
+                    inner.drop()  # it would go on raising the same stop
             self._publish(self._observe(now), None, token.reason, now)
         else:
             changes.retire(token, self._around)

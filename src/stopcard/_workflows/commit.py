@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from _thread import allocate_lock
+
 from .._core import changes
 from .._core.durations import SECOND, optional_ns, show
 from .._core.errors import DeadlineExceeded, stop_for
-from .._scopes.current import current_scope
+from .._scopes.current import OUTSIDE, current_scope
 from .._scopes.shield import leave_shield, open_shield
 from .._typing import TYPE_CHECKING
 from .stage import outcome_of, reach_budget
@@ -14,15 +16,18 @@ if TYPE_CHECKING:
     from types import TracebackType
 
     from .._core.durations import Duration
+    from .._core.tasks.task import Task
     from .._core.token import CancellationToken
     from .boundary import Boundary
     from .records import Began, Outcome
+
+_hold_lock = allocate_lock()
 
 
 class Commit:
     """A shield that also takes the budget's own ways of stopping away, for good."""
 
-    __slots__ = ("_began", "_budget", "_grace", "_name", "_scope")
+    __slots__ = ("_around", "_began", "_budget", "_grace", "_held", "_name", "_scope")
 
     def __init__(self, budget: Boundary, name: str, grace: Duration | None) -> None:
         if not isinstance(name, str):
@@ -46,7 +51,9 @@ class Commit:
             if base._left() == 0:
                 budget._commits.remove(claim)
                 raise stop_for(base)
-        _hold_off_outer_scopes(budget, True)
+        self._around = {*current_scope().chain(), *(budget._scope or OUTSIDE).chain()}
+        self._held = [task for scope in self._around if (task := scope.task) is not None]
+        _hold(self._held, +1)
         self._began: Began = (self._name, budget._token._clock.now_ns(), self._grace)
         budget._journal.append(self._began)
         self._scope = open_shield(self._grace, budget._token)
@@ -70,11 +77,11 @@ class Commit:
         finally:
             budget._journal.append((self._began, token._clock.now_ns(), outcome))
             if outcome == "completed":
-                for scope in (*self._scope.chain(), *(budget._scope or self._scope).chain()):
+                for scope in self._around:
                     scope.committed = True
             if budget._around and token._left() != 0:
                 changes.set_parents(token, budget._around)
-            _hold_off_outer_scopes(budget, False)
+            _hold(self._held, -1)
 
 
 def _disarm(budget: Boundary, base: CancellationToken) -> bool:
@@ -103,9 +110,10 @@ def _disarm(budget: Boundary, base: CancellationToken) -> bool:
     return False
 
 
-def _hold_off_outer_scopes(budget: Boundary, hold: bool) -> None:
-    """The commit may be in a child task, which an interrupt of the budget's task would cancel."""
-    if budget._scope is not None and (task := budget._scope.task) is not None:
-        task.shields = hold
-        if not hold:
+def _hold(tasks: list[Task], change: int) -> None:
+    """The commit may be in a child task, which an interrupt of a task further out would cancel."""
+    for task in tasks:
+        with _hold_lock:
+            task.held += change
+        if not task.held and (token := task.token) is not None and token._left() == 0:
             task.wake()

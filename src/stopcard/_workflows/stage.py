@@ -107,7 +107,8 @@ class Stage:
         scope, boundary, base = self._scope, self._boundary, self._base
         assert scope is not None
         token, now = scope.token, self._clock.now_ns()
-        leaving = scope.leave(error, now if token._clock is self._clock else None, True)
+        check = boundary is None or not boundary._commits
+        leaving = scope.leave(error, now if token._clock is self._clock else None, check)
         if token is not base:
             if scope.lapsed:
                 changes.set_deadline(token, None)  # from now on it follows the budget

@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import sys
 from _thread import _local
-from asyncio import CancelledError, TaskGroup, _get_running_loop, current_task, sleep
+from asyncio import CancelledError, _get_running_loop, current_task, sleep
 from contextvars import Context
 from time import monotonic_ns
-from traceback import walk_tb
 from weakref import ref
 
 from ..._typing import TYPE_CHECKING
 from ..durations import SECOND, block_seconds
-from ..errors import stop_for, without_stops
+from ..errors import Cancelled, stop_for
+from .asyncio_cancels import (
+    OURS,
+    anyio_will_cancel_again,
+    awaited_future,
+    cancel_is_on_its_way,
+    hidden_cancellation,
+    take_back_leaked_cancels,
+)
 from .task import Task
 
 if TYPE_CHECKING:
@@ -32,11 +39,12 @@ def running_task() -> AsyncioTask | None:
 
 
 class AsyncioTask(Task):
-    __slots__ = ("alarm", "baseline", "loop", "timer")
+    __slots__ = ("alarm", "baseline", "idle_cancels", "loop", "timer")
 
     interrupts_once = True
     loop: asyncio.AbstractEventLoop
     native: asyncio.Task[object]
+    idle_cancels: int
 
     def open(self) -> None:
         self.baseline = self.native.cancelling()  # the cancels that were under way before
@@ -48,26 +56,46 @@ class AsyncioTask(Task):
             self.alarm.tasks.pop(self, None)
             if self.timer is not None:
                 self.timer.cancel()
+        task = self.native
         if self.interrupts:
             for _ in range(self.interrupts):
-                self.native.uncancel()
+                task.uncancel()
         if error is None:
             return None
-        if sys.version_info < (3, 13) and self.native.cancelling() > self.baseline:
-            _finish_task_group(self.native, error)
-        if self.native.cancelling() > self.baseline:  # somebody else has cancelled too
-            return _hidden_cancellation(error, token) or error
+        if sys.version_info < (3, 13) and task.cancelling() > self.baseline:
+            take_back_leaked_cancels(task, error, self.interrupts and self.idle_cancels)
+        if task.cancelling() > self.baseline and not anyio_will_cancel_again(error):
+            # Somebody else has cancelled too, and goes first. They may be inside an outer scope.
+            if self.interrupts and self.outer is not None:
+                self.outer.interrupt_again()
+            return hidden_cancellation(error, token) or error
         if self.interrupts and isinstance(error, CancelledError):
             return stop_for(token)
         return error
 
     def interrupt(self) -> None:
-        self.native.cancel()
+        if sys.version_info < (3, 13):
+            others = self.native.cancelling() - self.baseline - (self.interrupts - 1)
+            self.idle_cancels = 0 if others <= 0 or cancel_is_on_its_way(self.native) else others
+        self.native.cancel(OURS)
+
+    def hold_off(self) -> None:
+        # From 3.13, a task group that raises its children's errors repeats the cancel it swallowed.
+        if sys.version_info >= (3, 13) and cancel_is_on_its_way(self.native):
+            outer = list(self.chain())
+            if self.baseline == sum(hold.interrupts for hold in outer):
+                for hold in outer:
+                    hold.interrupts = 0
+                while self.baseline:
+                    self.baseline = self.native.uncancel()  # the last one calls the repeat off
 
     def has_result(self) -> bool:
-        # Private, and absent from some third-party tasks, which then lose such a result.
-        waiter = getattr(self.native, "_fut_waiter", None)
-        return waiter is not None and waiter.done()
+        waiter = awaited_future(self.native)
+        if waiter is None or not waiter.done():
+            return False
+        if not waiter.cancelled() and isinstance(stop := waiter.exception(), Cancelled):
+            self.note_stop(stop.token)
+        return True
 
     def call_soon(self, callback: Callable[[], object]) -> bool:
         try:
@@ -148,30 +176,3 @@ class _Parking:
 
     def wake_soon(self) -> None:
         self.task.call_soon(self.wake)
-
-
-def _hidden_cancellation(error: BaseException, token: Node) -> CancelledError | None:
-    """The cancellation from elsewhere that `error` has replaced, if it is only `token`'s stops."""
-    if without_stops(error, token) is not None:
-        return None
-    if isinstance(error, BaseExceptionGroup):
-        # A task group drops it for its children's errors. From 3.13 it cancels again by itself.
-        return CancelledError() if sys.version_info < (3, 13) else None
-    context = error.__context__  # a check in a `finally`, say
-    while context is not None and not isinstance(context, CancelledError):
-        context = context.__context__
-    return context
-
-
-def _finish_task_group(task: asyncio.Task[object], error: BaseException) -> None:
-    """Take back the cancel that a task group leaves on its task before Python 3.13.
-
-    It does so when a child fails while the group is waiting at the end of its block, as a child
-    that is stopped does. Every scope around would take that for a cancellation from elsewhere.
-    """
-    for frame, _ in walk_tb(error.__traceback__):
-        if frame.f_code is TaskGroup.__aexit__.__code__ and frame.f_locals.get("et") is None:
-            group = frame.f_locals.get("self")
-            if getattr(group, "_parent_cancel_requested", False):
-                group._parent_cancel_requested = False  # type: ignore[union-attr]
-                task.uncancel()

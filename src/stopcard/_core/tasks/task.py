@@ -7,10 +7,11 @@ from ..clock import SYSTEM
 from ..watch import unwatch, watch
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
     from typing import Any, ClassVar, Protocol
 
     from ..node import Node
+    from ..wait import Wait
 
     class Parking(Protocol):
         """Where a task waits."""
@@ -34,6 +35,7 @@ class Task:
 
     __slots__ = (
         "armed",  # whether this scope's token interrupts
+        "held",  # by this many commits in child tasks, which an interrupt would cancel
         "inner",
         "interrupts",  # how many this scope has taken
         "native",
@@ -44,8 +46,8 @@ class Task:
         "watched",
     )
 
-    parked: ClassVar[dict[object, tuple[Node, Parking]]] = {}
-    """The token that each task is blocked on, for tasks inside one of stopcard's own waits."""
+    parked: ClassVar[dict[int, Callable[[], Wait | None]]] = {}
+    """By task id, the stopcard wait that it is in. Weakly, since a closed loop abandons tasks."""
 
     interrupts_once: ClassVar[bool]
     native: Any
@@ -72,7 +74,7 @@ class Task:
         self.armed = armed
         self.shields = shields
         self.spent = False
-        self.interrupts = 0
+        self.interrupts = self.held = 0
         self.watched: tuple[Node, ...] = ()
         self.open()
         if not armed or token is covered:
@@ -108,6 +110,13 @@ class Task:
     def wake(self) -> None:
         self.call_soon(self.deliver)
 
+    def chain(self) -> Iterator[Task]:
+        """This hold and those around it in the same task."""
+        hold: Task | None = self
+        while hold is not None:
+            yield hold
+            hold = hold.outer
+
     def reach(self) -> list[Task]:
         """The scopes that can interrupt the task now and are requested, innermost first."""
         hold: Task | None = self
@@ -115,7 +124,7 @@ class Task:
             hold = hold.inner
         requested = []
         while hold is not None:
-            if hold.token is not None and hold.token._left() == 0:
+            if hold.token is not None and not hold.held and hold.token._left() == 0:
                 requested.append(hold)
             hold = None if hold.shields else hold.outer
         return requested
@@ -127,9 +136,9 @@ class Task:
         requested = self.reach()
         if not any(hold.armed and not hold.spent for hold in requested):
             return
-        if (parked := self.parked.get(self.native)) and parked[0]._left() == 0:
-            parked[1].wake()  # that wait reports the stop by itself
-        if patient and self.has_result():
+        if (parked := self.parked.get(id(self.native))) and (wait := parked()):
+            wait.wake_if_stopped()  # it reports the stop by itself
+        if patient and self.has_result():  # which may be a stop, and then spends the interrupt
             # Once only, or a stream that is always ready would outrun its stop.
             self.call_soon(lambda: self.deliver(patient=False))
             return

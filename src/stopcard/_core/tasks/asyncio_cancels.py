@@ -1,0 +1,87 @@
+"""Whose cancellation it is, where `Task.cancelling()` alone gives the wrong answer.
+
+Every read of asyncio's private state is here. It holds for CPython 3.11 to 3.15, and each read has
+a default, since third-party tasks may lack the attribute.
+"""
+
+from __future__ import annotations
+
+import sys
+from asyncio import CancelledError, TaskGroup
+from traceback import walk_tb
+
+from ..._typing import TYPE_CHECKING
+from ..errors import without_stops
+
+if TYPE_CHECKING:
+    from asyncio import Future, Task
+
+    from ..node import Node
+
+OURS = "interrupted by a stopcard scope"
+
+
+def awaited_future(task: Task[object]) -> Future[object] | None:
+    return getattr(task, "_fut_waiter", None)
+
+
+def hidden_cancellation(error: BaseException, token: Node) -> CancelledError | None:
+    """The cancellation from elsewhere that `error` has replaced, if it is only `token`'s stops."""
+    if without_stops(error, token) is not None:
+        return None
+    if isinstance(error, BaseExceptionGroup):
+        # A task group drops it for its children's errors. From 3.13 it cancels again by itself.
+        return CancelledError() if sys.version_info < (3, 13) else None
+    return _cancellation_before(error)  # a check in a `finally`, say
+
+
+def anyio_will_cancel_again(error: BaseException) -> bool:
+    """Whether `error` is ours, inside a cancelled anyio scope.
+
+    That scope catches only its own errors, so it would let this one out. It loses nothing by
+    waiting, since it cancels at every await.
+    """
+    anyio = sys.modules.get("anyio")
+    return bool(anyio and _is_ours(error) and anyio.current_effective_deadline() == float("-inf"))
+
+
+def _is_ours(error: BaseException) -> bool:
+    return isinstance(error, CancelledError) and error.args == (OURS,)
+
+
+def _cancellation_before(error: BaseException) -> CancelledError | None:
+    context = error.__context__
+    while context is not None and (not isinstance(context, CancelledError) or _is_ours(context)):
+        context = context.__context__
+    return context
+
+
+# Before Python 3.13, a task group whose child fails while it waits at the end of its block cancels
+# its task and never takes that back. A child that is stopped is such a failure, and each scope
+# around would then take the count for a cancellation from elsewhere.
+
+
+def take_back_leaked_cancels(task: Task[object], error: BaseException, idle: int) -> None:
+    """`idle` cancels were counted, with none on its way, when the scope interrupted."""
+    if _is_ours(error) and _cancellation_before(error) is None:
+        for _ in range(idle):  # the group's failure was handled earlier
+            task.uncancel()
+    for frame, _ in walk_tb(error.__traceback__):
+        if frame.f_code is TaskGroup.__aexit__.__code__ and frame.f_locals.get("et") is None:
+            group = frame.f_locals.get("self")
+            if getattr(group, "_parent_cancel_requested", False):
+                group._parent_cancel_requested = False  # type: ignore[union-attr]
+                task.uncancel()
+
+
+def cancel_is_on_its_way(task: Task[object]) -> bool:
+    """Whether a `cancel` has been made that the task has not received yet."""
+    waiter = awaited_future(task)
+    return getattr(task, "_must_cancel", True) or (
+        waiter is not None
+        and (
+            waiter.cancelled()
+            or getattr(waiter, "cancelling", int)() > 0  # passed on to a task
+            or getattr(waiter, "_cancel_requested", False)  # or to `gather`
+        )
+    )
