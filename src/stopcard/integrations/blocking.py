@@ -1,0 +1,101 @@
+"""Queues, locks and events of `threading` and `multiprocessing`, under the current token.
+
+None of them can be woken from outside, so each wait is made in short slices. An item or a lock
+that a slice obtains is always handed over, even if the stop comes at the same moment.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from inspect import iscoroutinefunction
+from queue import Empty, Full
+from typing import Protocol, TypeVar
+
+from stopcard import NEVER, CancellationSource, CancellationToken, current_token
+
+__all__ = ["acquire", "get", "put", "wait"]
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+T_contra = TypeVar("T_contra", contravariant=True)
+
+_SLICE = 0.02
+
+
+class _Source(Protocol[T_co]):
+    def get(self, *, timeout: float) -> T_co: ...
+
+
+class _Sink(Protocol[T_contra]):
+    def put(self, item: T_contra, /, *, timeout: float) -> object: ...
+
+
+class _Lock(Protocol):
+    def acquire(self, *, timeout: float) -> bool: ...
+
+
+class _Event(Protocol):
+    def wait(self, *, timeout: float) -> bool: ...
+
+
+def get(queue: _Source[T], token: CancellationToken | None = None) -> T:
+    """Remove and return an item. Raises `Cancelled` on a stop, having taken nothing."""
+    slices = _slices(queue, "queue", "get", token)
+    while True:
+        try:
+            return queue.get(timeout=next(slices))
+        except Empty:
+            pass
+
+
+def put(queue: _Sink[T], item: T, token: CancellationToken | None = None) -> None:
+    """Add `item` once there is room. Raises `Cancelled` on a stop, having added nothing."""
+    for timeout in _slices(queue, "queue", "put", token):
+        try:
+            queue.put(item, timeout=timeout)
+        except Full:
+            continue
+        return
+
+
+def acquire(lock: _Lock, token: CancellationToken | None = None) -> None:
+    """Acquire a lock or a semaphore. Raises `Cancelled` on a stop, without holding it."""
+    for timeout in _slices(lock, "lock", "acquire", token):
+        if lock.acquire(timeout=timeout):
+            return
+
+
+def wait(event: _Event, token: CancellationToken | None = None) -> None:
+    """Block until `event` is set. Raises `Cancelled` on a stop."""
+    for timeout in _slices(event, "event", "wait", token):
+        if event.wait(timeout=timeout):
+            return
+
+
+def _slices(
+    target: object, name: str, method: str, token: CancellationToken | None
+) -> Iterator[float]:
+    """Timeouts for the calls of `target`'s `method`, without end, each after a check."""
+    if (type(target), method) not in _accepted:
+        _require_blocking(target, name, method)
+    if token is None:
+        token = current_token()
+    elif isinstance(token, CancellationToken):
+        token = CancellationSource(token, current_token()).token
+    else:
+        raise TypeError(f"token must be a CancellationToken or None, not {token!r}")
+    while True:
+        yield 3600 if token is NEVER else token.as_timeout(_SLICE) or _SLICE
+
+
+_accepted: set[tuple[type, str]] = set()  # `inspect` costs more than the call that it guards
+
+
+def _require_blocking(target: object, name: str, method: str) -> None:
+    function = getattr(target, method, None)
+    if function is None:
+        raise TypeError(f"{name} must have the method {method}(), which {target!r} lacks")
+    if iscoroutinefunction(function):
+        raise TypeError(f"{name} is async: await its {method}(), which a scope interrupts")
+    if len(_accepted) < 100:
+        _accepted.add((type(target), method))
