@@ -1,0 +1,104 @@
+"""A future that knows its token, in front of the one that a standard pool makes."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from contextvars import Context
+from typing import Any, TypeVar
+
+from stopcard import CancellationToken, Cancelled, SystemClock, scope, shield
+
+T = TypeVar("T")
+
+
+class Stopped(BaseException):
+    """Stands for the `Cancelled` of a job's own token, where that token is out of reach."""
+
+
+class Job(Future[T]):
+    """Fails as soon as its token is requested, unless it has started.
+
+    A standard pool allows no outcome for a future that is still in its queue. With this one in
+    front, a stopped job does not have to wait for its turn behind other people's.
+    """
+
+    def __init__(self, token: CancellationToken) -> None:
+        super().__init__()
+        self.token = token
+        self._turn = threading.Lock()
+        self._queued = True
+
+    def follow(self, inner: Future[T]) -> None:
+        """Take the outcome of `inner`, or cancel it if this job ends first."""
+        pending = [inner]  # a future keeps its callbacks, and these two would form a cycle
+        self.add_done_callback(lambda _: pending.pop().cancel())
+        inner.add_done_callback(self._copy)
+        self.on_stop(self._refuse_soon)
+
+    def on_stop(self, callback: Callable[[], object]) -> None:
+        """Call `callback` if the token is requested before the job ends."""
+        registration = self.token.register(callback)
+        self.add_done_callback(lambda _: registration.unregister())
+
+    def start(self) -> bool:
+        """For the worker: whether to run the job."""
+        if self.token.requested:
+            self.refuse()
+        return self._dequeue()
+
+    def refuse(self) -> None:
+        """Fail a stopped job, unless it has started."""
+        if self._dequeue():
+            self.fail(Stopped())
+
+    def fail(self, error: BaseException) -> None:
+        """End with `error`, unless the job has ended already."""
+        self._dequeue()
+        if isinstance(error, Stopped):
+            cause, error = error.__cause__, Cancelled(self.token)
+            error.__cause__ = cause
+        with suppress(InvalidStateError):
+            self.set_exception(error)
+
+    def cancel(self) -> bool:
+        if cancelled := super().cancel():
+            self._dequeue()  # which tells `wait` and `as_completed`
+        return cancelled
+
+    def _dequeue(self) -> bool:
+        with self._turn:
+            queued, self._queued = self._queued, False
+            return queued and self.set_running_or_notify_cancel()
+
+    def _refuse_soon(self) -> None:
+        # Not here: this may be a signal handler, on a thread that holds one of the future's locks.
+        if self._queued:
+            SystemClock().call_at(0, self.refuse)
+
+    def _copy(self, inner: Future[T]) -> None:
+        if inner.cancelled():
+            self.cancel()
+        elif (error := inner.exception()) is not None:
+            self.fail(error)
+        elif not self.done():
+            with suppress(InvalidStateError):
+                self.set_result(inner.result())
+
+
+def in_thread(
+    job: Job[T], context: Context, fn: Callable[..., T], args: Any, kwargs: dict[str, Any]
+) -> T:
+    """Run a job on this thread, in `context`: a copy of the submitter's that is used once."""
+    if not job.start():
+        raise Stopped
+    context.run(_enter, job.token)
+    return context.run(fn, *args, **kwargs)
+
+
+def _enter(token: CancellationToken) -> None:
+    # The scopes end with the context. Leaving them would cut off the jobs that this one submits.
+    shield(None).__enter__()
+    scope(token).__enter__()

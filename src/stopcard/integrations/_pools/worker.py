@@ -1,0 +1,184 @@
+"""Inside a worker process: a token for each job that mirrors the submitter's.
+
+The parent alone decides whether a job is stopped, since a deadline can be lifted after the job has
+begun (its stage ends, say). The worker asks before it starts a job, when the parent nudges it, and
+when the deadline that it knows of comes.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from time import monotonic_ns
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakSet
+
+from stopcard import CancellationSource, Cancelled, Clock, SystemClock, check, scope
+
+from .job import Stopped
+
+T = TypeVar("T")
+
+
+class Pipes(NamedTuple):
+    """One side's ends of the pipes between a worker and its parent."""
+
+    line: Connection[Any, Any]  # the worker asks about a job, and sends None as it exits
+    nudges: Connection[Any, Any]
+    lifeline: Connection[Any, Any]  # never written: it closes when the parent ends
+
+
+class Answer(NamedTuple):
+    due: int | None = None  # in `monotonic_ns`, which all processes share
+    stop: Cancelled | None = None
+    wanted: bool = True
+
+
+private: WeakSet[Connection[Any, Any]] = WeakSet()
+"""Ends that a forked child closes, or the other side would not notice when this one has gone."""
+
+
+def _close_private() -> None:
+    for end in list(private):
+        end.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_private)
+
+_pipes: Pipes
+_line_lock = threading.RLock()
+_running: _Mirror | None = None
+
+
+def main(pipes: Pipes, target: Callable[..., object], args: tuple[object, ...]) -> None:
+    """Set the process up, and run the standard worker loop `target`."""
+    global _pipes, _line_lock, _running
+    _pipes, _line_lock, _running = pipes, threading.RLock(), None  # a worker may fork workers
+    private.update(pipes)
+    # A handler, since programs that a job starts would inherit SIG_IGN.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.set_wakeup_fd(-1)  # after a fork, that of the parent's event loop
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    if sys.platform == "linux":
+        import fcntl
+
+        # The kernel ends even a job that holds the GIL, and so keeps `_listen` from running.
+        fcntl.fcntl(pipes.lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(pipes.lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipes.lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    threading.Thread(target=_listen, name="stopcard-listener", daemon=True).start()
+    try:
+        target(*args)
+    finally:
+        with _line_lock, suppress(OSError):
+            pipes.line.send(None)
+
+
+def run(number: int, fn: Callable[..., T], args: Any, kwargs: dict[str, Any]) -> T:
+    """Run one job under the mirror of its token."""
+    global _running
+    with _line_lock:  # so that a nudge which follows the answer finds the mirror
+        answer = _ask(number, starting=True)
+        if not answer.wanted:
+            raise Stopped
+        _running = mirror = _Mirror(number, answer.due)
+    token = mirror.source.token
+    try:
+        with scope(token):
+            return fn(*args, **kwargs)
+    except (Cancelled, BaseExceptionGroup) as error:
+        _, rest = BaseExceptionGroup("", [error]).split(
+            lambda each: isinstance(each, Cancelled) and each.came_through(token)
+        )
+        if rest is None:
+            raise Stopped from error
+        raise
+    finally:
+        _running = None
+        mirror.close()
+
+
+def checked(fn: Callable[..., T], /, *args: Any) -> T:
+    """One item of a `map`, whose chunks are otherwise checked only as a whole."""
+    check()
+    return fn(*args)
+
+
+def _ask(number: int, starting: bool = False) -> Answer:
+    with _line_lock:
+        try:
+            _pipes.line.send((number, starting))
+            answer: Answer = _pipes.line.recv()
+        except Exception:  # no parent, or a reason of a class that this process lacks
+            return Answer(wanted=False)
+        return answer
+
+
+def _listen() -> None:
+    with suppress(EOFError, OSError):
+        while True:
+            _pipes.nudges.recv_bytes()
+            with _line_lock:
+                mirror = _running
+            if mirror is not None:
+                mirror.stop_if_told()
+    os._exit(1)
+
+
+class _Mirror(Clock):
+    """A job's source, and a clock that passes its deadline only once the parent's has passed."""
+
+    def __init__(self, number: int, due: int | None) -> None:
+        self._number = number
+        self._due: int | None = None  # None once the clock is free to run
+        self._held_at: int | None = None
+        self.source = CancellationSource(clock=SystemClock() if due is None else self)
+        if due is not None:
+            self._move_deadline(min(monotonic_ns(), due - 1), due)
+
+    def now_ns(self) -> int:
+        now, due = monotonic_ns(), self._due
+        if self._held_at is None and (due is None or now < due):
+            return now
+        with _line_lock:
+            if self._held_at is not None:  # by this very thread, since it has the lock
+                return self._held_at
+            while (due := self._due) is not None and (now := monotonic_ns()) >= due:
+                self._held_at = due - 1
+                answer = _ask(self._number)
+                if answer.wanted:
+                    self._move_deadline(due - 1, answer.due)
+                else:
+                    self._due = self._held_at = None
+            return now
+
+    def call_at(self, when_ns: int, callback: Callable[[], object]) -> Any:
+        return SystemClock().call_at(when_ns, callback)
+
+    def stop_if_told(self) -> None:
+        answer = _ask(self._number)
+        if answer.wanted:
+            return
+        if answer.stop is None:
+            self.source.cancel()
+        elif answer.stop.token.timed_out:
+            self.source.cancel_after(0)
+        else:
+            self.source.cancel(answer.stop.reason)
+
+    def close(self) -> None:
+        self.source.close()
+        with _line_lock:
+            self._due = None
+
+    def _move_deadline(self, now: int, due: int | None) -> None:
+        self._held_at = now
+        self.source.cancel_after(None if due is None else (due - now) / 1e9)
+        self._due, self._held_at = due, None

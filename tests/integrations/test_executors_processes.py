@@ -1,0 +1,341 @@
+import math
+import multiprocessing
+import os
+import signal
+import threading
+from concurrent import futures
+
+import pytest
+
+from stopcard import (
+    CancellationSource,
+    Cancelled,
+    DeadlineBudget,
+    DeadlineExceeded,
+    StopKind,
+    observe,
+    scope,
+    sleep,
+    stage,
+)
+from stopcard.integrations.executors import ProcessPoolExecutor
+from tests.integrations import pool_jobs as jobs
+from tests.integrations.children import alive, linux_only, program, until
+
+# Other tests leave threads behind, which Python warns of at a fork.
+pytestmark = [linux_only, pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")]
+
+METHODS = ["fork", "spawn", "forkserver"]
+SPAWN = multiprocessing.get_context("spawn")
+
+
+@pytest.fixture(scope="module", params=METHODS)
+def pool(request):
+    context = multiprocessing.get_context(request.param)
+    with ProcessPoolExecutor(1, context, jobs.initialize, ("given",)) as pool:
+        source = CancellationSource()
+        with scope(source.token):  # the worker starts in a scope that is then stopped
+            pool.submit(int).result()
+            source.cancel()
+        yield pool
+
+
+@pytest.fixture
+def started(tmp_path):
+    return tmp_path / "started"
+
+
+def test_results_and_errors_are_those_of_the_standard_pool(pool):
+    assert isinstance(pool, futures.ProcessPoolExecutor)
+    assert pool.submit(dict, fn=1, number=2).result() == {"fn": 1, "number": 2}
+    assert list(pool.map(pow, [2, 3, 4], [2, 2, 2], chunksize=2)) == [4, 9, 16]
+    error = pool.submit(int, "x").exception()
+    assert isinstance(error, ValueError) and "Traceback" in str(error.__cause__)
+    assert "pickle" in str(pool.submit(id, threading.Lock()).exception())
+
+
+def test_worker_is_in_no_scope_of_the_submitter_that_started_it(pool):
+    assert pool.submit(jobs.get_state).result() == ("given", "NEVER")
+    assert pool.submit(jobs.remaining).result() is None
+
+
+@pytest.mark.parametrize("job", [jobs.spin, jobs.task_group])
+def test_boundary_recognises_the_stop_of_a_running_job(pool, started, job):
+    source = CancellationSource()
+
+    def operation(token):
+        future = pool.submit(job, started)
+        until(started.exists)
+        source.cancel()
+        return future.result()
+
+    assert observe(operation, caller=source.token).kind is StopKind.CALLER_REQUESTED
+
+
+@pytest.mark.parametrize(("reason", "seen"), [("why", "why"), (threading.Lock(), "<unlocked")])
+def test_job_sees_the_reason(pool, started, reason, seen):
+    source = CancellationSource(timeout=1e300)
+    with scope(source.token):
+        future = pool.submit(jobs.describe_stop, started)
+    until(started.exists)
+    source.cancel(reason)
+    text, timed_out = future.result()
+    assert text.startswith(seen) and not timed_out
+
+
+def test_job_times_out_when_a_manual_clock_says_so(pool, started, clock):
+    with scope(CancellationSource(timeout=1000).token):
+        future = pool.submit(jobs.describe_stop, started)
+    until(started.exists)
+    clock.advance(1000)
+    assert future.result() == ("timed out", True)
+
+
+def test_deadline_stops_a_job(pool):
+    with pytest.raises(DeadlineExceeded), DeadlineBudget(0.03):
+        pool.submit(sleep, math.inf).result()
+
+
+def test_job_knows_the_time_left(pool):
+    with DeadlineBudget(1000) as budget:
+        assert budget.remaining + 1 >= pool.submit(jobs.remaining).result() >= budget.remaining
+
+
+def test_token_is_requested_once_its_as_timeout_has_passed(pool):
+    with scope(CancellationSource(timeout=0.05).token):
+        future = pool.submit(jobs.requested_after_timeout)
+    assert isinstance(future.exception(), Cancelled) or future.result()  # unless it began late
+
+
+def test_running_job_that_outlives_its_stage_follows_the_budget(pool, started, tmp_path, clock):
+    with DeadlineBudget(1000):
+        with stage("start", limit=0.05):
+            future = pool.submit(jobs.outlast_deadline, started, tmp_path / "go")
+            until(started.exists)
+        (tmp_path / "go").touch()
+        assert future.result() > 900
+
+
+def test_queued_jobs_fail_at_once_behind_somebody_elses_and_never_start(pool, started, tmp_path):
+    theirs, ours = CancellationSource(), CancellationSource()
+    with scope(theirs.token):
+        running = pool.submit(jobs.describe_stop, started)
+    with scope(ours.token):
+        queued = [pool.submit((tmp_path / "ran").touch) for _ in range(5)]
+    ours.cancel()
+    assert all(each.exception().came_through(ours.token) for each in queued)
+    assert not running.done()
+    theirs.cancel()
+    assert pool.submit((tmp_path / "ran").exists).result() is False
+
+
+def test_map_stops_between_the_items_of_a_chunk(pool, started, tmp_path):
+    source = CancellationSource()
+    with pytest.raises(Cancelled), scope(source.token):
+        results = pool.map(jobs.touch_and_outlast, [started, tmp_path / "next"], chunksize=2)
+        until(started.exists)
+        source.cancel()
+        list(results)
+    assert not (tmp_path / "next").exists()
+
+
+def test_stop_of_a_jobs_own_token_is_not_taken_for_the_submitters(pool):
+    with pytest.raises(Cancelled, match="the job's own"):
+        DeadlineBudget(1000).run(lambda _: pool.submit(jobs.foreign_stop).result())
+
+
+def test_replacement_worker_is_stopped_too_and_shutdown_leaves_nothing(started):
+    threads, source = set(threading.enumerate()), CancellationSource()
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool, scope(source.token):
+        pid = pool.submit(os.getpid).result()
+        future = pool.submit(jobs.describe_stop, started)
+        until(started.exists)
+        source.cancel("why")
+        assert future.result() == ("why", False)
+    assert not alive(pid)
+    assert set(threading.enumerate()) <= threads
+
+
+def test_shutdown_cancels_every_future_that_has_not_started(started):
+    source = CancellationSource()
+    pool = ProcessPoolExecutor(1, SPAWN)
+    with scope(source.token):
+        running = pool.submit(jobs.describe_stop, started)
+    queued = [pool.submit(int) for _ in range(5)]
+    queued[-1].add_done_callback(lambda _: source.cancel("last"))
+    until(started.exists)
+    pool.shutdown(cancel_futures=True)
+    assert all(each.cancelled() for each in queued)
+    assert running.result(0) == ("last", False)
+
+
+def test_crashed_worker_breaks_the_pool():
+    with ProcessPoolExecutor(2, SPAWN) as pool, pytest.raises(futures.BrokenExecutor):
+        pool.submit(jobs.crash).result()
+
+
+PROGRAM = """
+    import multiprocessing
+    from stopcard.integrations import executors
+    from stopcard.integrations.signals import on_signal
+
+    def heed():
+        try:
+            say(os.getpid())
+            sleep(math.inf)
+        except Cancelled:
+            say("stopped")
+            raise
+
+    def hold_the_gil():
+        say(os.getpid())
+        sum(range(10**15))
+
+    def ignore():
+        say(os.getpid())
+        current_token().wait()
+        say("ignored")
+        time.sleep(1000)
+
+    def make_pool():
+        if sys.argv[1] == "threads":
+            return executors.ThreadPoolExecutor(2)
+        return executors.ProcessPoolExecutor(2, multiprocessing.get_context(sys.argv[1]))
+
+    def fill(pool, job=heed):
+        jobs = [pool.submit(job) for _ in range(20)]
+        sys.stdin.readline()  # so that the test knows where Ctrl-C lands
+        return jobs
+
+    if __name__ == "__main__":
+        {}
+"""
+
+
+def busy(child):
+    """The workers of a program whose pool is at work."""
+    pids = [child.line(), child.line()]
+    child.process.stdin.write(b"\n")
+    return pids
+
+
+@pytest.mark.parametrize("kind", ["threads", *METHODS])
+def test_ctrl_c_stops_a_busy_pool(tmp_path, kind):
+    main = "with make_pool() as pool: fill(pool); say('waiting'); idle()"
+    with program(tmp_path, PROGRAM.format(main), kind) as child:
+        busy(child)
+        assert child.line() == "waiting"
+        child.ctrl_c()
+        assert child.finish() == (-signal.SIGINT, ["stopped"] * 2)
+        assert child.errors.count("Traceback") == 1
+
+
+@pytest.mark.parametrize("kind", ["threads", "spawn"])
+@pytest.mark.parametrize(
+    "main",
+    [
+        "with make_pool() as pool: fill(pool); say('waiting')",
+        "pool = make_pool(); fill(pool); say('waiting'); idle()",
+        "pool = make_pool(); fill(pool); say('waiting')",
+    ],
+    ids=["in shutdown", "never shut down", "at exit"],
+)
+def test_ctrl_c_stops_the_jobs_wherever_the_program_waits_for_them(tmp_path, kind, main):
+    # The hook that runs at exit is private to CPython: the last two fail if it moves.
+    with program(tmp_path, PROGRAM.format(main), kind) as child:
+        busy(child)
+        assert child.line() == "waiting"
+        child.wait_until_blocked()
+        child.ctrl_c()
+        assert child.finish()[1] == ["stopped"] * 2
+
+
+def test_second_ctrl_c_kills_workers_that_ignore_their_token(tmp_path):
+    main = "with make_pool() as pool: fill(pool, ignore); say('waiting'); idle()"
+    with program(tmp_path, PROGRAM.format(main), "fork") as child:
+        pids = busy(child)
+        assert child.line() == "waiting"
+        child.ctrl_c()
+        assert [child.line(), child.line()] == ["ignored"] * 2
+        child.wait_until_blocked()
+        child.ctrl_c()
+        assert child.finish() == (-signal.SIGINT, [])
+    assert not any(map(alive, pids))
+
+
+@pytest.mark.parametrize("kind", ["threads", *METHODS])
+def test_under_on_signal_workers_survive_ctrl_c_and_stop_at_sigterm(tmp_path, kind):
+    main = (
+        "with on_signal(None) as shutdown, make_pool() as pool: jobs = fill(pool); "
+        "shutdown.draining.wait(); say('draining'); jobs[0].result()"
+    )
+    with program(tmp_path, PROGRAM.format(main), kind) as child:
+        child.line(), child.line()
+        child.ctrl_c()
+        child.process.stdin.write(b"\n")
+        assert child.line() == "draining"
+        child.wait_until_blocked()
+        child.send(signal.SIGTERM)
+        assert child.finish() == (130, ["stopped"] * 2)
+        assert child.errors == ""
+
+
+def test_spawned_worker_survives_ctrl_c_while_it_imports(tmp_path):
+    source = """
+        if __name__ != "__main__":
+            signal.raise_signal(signal.SIGINT)
+        else:
+            import multiprocessing
+            from stopcard.integrations.executors import ProcessPoolExecutor
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                say(pool.submit(signal.pthread_sigmask, signal.SIG_BLOCK, []).result())
+    """
+    with program(tmp_path, source) as child:
+        assert child.finish() == (0, ["set()"])
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_ctrl_c_while_workers_start_leaves_none_behind(tmp_path, method):
+    source = """
+        import multiprocessing
+        from stopcard.integrations.executors import ProcessPoolExecutor
+        class Argument:
+            def __reduce__(self):
+                signal.raise_signal(signal.SIGINT)
+                return int, ()
+        if __name__ == "__main__":
+            os.register_at_fork(after_in_parent=Argument().__reduce__)
+            context = multiprocessing.get_context(sys.argv[1])
+            with ProcessPoolExecutor(2, context, id, (Argument(),)) as pool:
+                pool.submit(sleep, math.inf)
+    """
+    with program(tmp_path, source, method) as child:
+        assert child.finish() == (-signal.SIGINT, [])
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_workers_end_with_a_killed_parent_even_if_they_hold_the_gil(tmp_path, method):
+    main = "with make_pool() as pool: fill(pool, hold_the_gil)"
+    with program(tmp_path, PROGRAM.format(main), method) as child:
+        pids = busy(child)
+        child.send(signal.SIGKILL)
+        assert child.finish() == (-signal.SIGKILL, [])
+        until(lambda: not any(map(alive, pids)))
+
+
+def test_forking_a_pool_inside_a_budget_starts_no_thread_first(tmp_path):
+    main = (
+        "os.register_at_fork(before=lambda: say(len(os.listdir('/proc/self/task'))))\n"
+        "        with DeadlineBudget(1000), make_pool() as pool: pool.submit(int).result()"
+    )
+    with program(tmp_path, PROGRAM.format(main), "fork") as child:
+        assert child.finish() == (0, ["1", "1"])
+
+
+async def test_worker_forked_in_a_task_is_stopped(started):
+    source = CancellationSource()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool, scope(source.token):
+        future = pool.submit(jobs.describe_stop, started)
+        until(started.exists)
+        source.cancel("why")
+        assert future.result() == ("why", False)

@@ -1,0 +1,273 @@
+import asyncio
+import contextvars
+import gc
+import math
+import threading
+import weakref
+from concurrent import futures
+
+import anyio
+import pytest
+import trio
+
+from stopcard import (
+    NEVER,
+    CancellationSource,
+    Cancelled,
+    DeadlineBudget,
+    DeadlineExceeded,
+    StopKind,
+    check,
+    current_token,
+    observe,
+    observe_async,
+    scope,
+    shield,
+    sleep,
+    stage,
+)
+from stopcard.integrations.executors import ThreadPoolExecutor, to_thread
+
+variable = contextvars.ContextVar("variable", default=None)
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(1) as pool:
+        yield pool
+
+
+@pytest.fixture
+def gate(pool):
+    """Keeps the pool's one thread busy until it is set."""
+    gate, busy = threading.Event(), threading.Event()
+    pool.submit(lambda: (busy.set(), gate.wait()))
+    busy.wait()
+    yield gate
+    gate.set()
+
+
+def test_results_and_errors_are_those_of_the_standard_pool(pool):
+    assert isinstance(pool, futures.ThreadPoolExecutor)
+    assert pool.submit(dict, fn=1, self=2).result() == {"fn": 1, "self": 2}
+    assert list(pool.map(pow, [2, 3], [2, 2])) == [4, 9]
+    assert isinstance(pool.submit(int, "x").exception(), ValueError)
+
+
+def test_boundary_recognises_the_stop_of_a_running_job(pool, clock):
+    def workflow(budget):
+        future = pool.submit(sleep, math.inf)
+        clock.wait_for_sleepers()
+        clock.advance(2)
+        return future.result()
+
+    assert DeadlineBudget(2).run(workflow).kind is StopKind.DEADLINE_REQUESTED
+
+
+def test_queued_job_fails_at_once_behind_somebody_elses_and_never_starts(pool, gate):
+    source, ran = CancellationSource(), []
+
+    def operation(token):
+        future = pool.submit(ran.append, 1)
+        source.cancel()
+        return future.result()
+
+    assert observe(operation, caller=source.token).kind is StopKind.CALLER_REQUESTED
+    gate.set()
+    assert pool.submit(ran.copy).result() == []
+
+
+def test_submit_checks(pool):
+    source = CancellationSource()
+    with pytest.raises(Cancelled), scope(source.token):
+        source.cancel()
+        pool.submit(int)
+
+
+def test_thread_keeps_no_scope_of_the_submitter_that_started_it():
+    seen, source = [], CancellationSource()
+    with ThreadPoolExecutor(1, initializer=lambda: seen.append(current_token())) as pool:
+        with scope(source.token):
+            pool.submit(int).result()
+        source.cancel()
+        assert pool.submit(check).result() is None
+    assert seen == [NEVER]
+
+
+def test_job_that_outlives_its_stage_follows_the_budget(pool, gate, clock):
+    with DeadlineBudget(10):
+        with stage("start", limit=1):
+            future = pool.submit(lambda: current_token().remaining)
+        clock.advance(4)
+        gate.set()
+        assert future.result() == 6
+
+
+def test_job_submitted_in_a_shield_runs_after_the_shield_has_ended(pool, gate):
+    source = CancellationSource()
+    with scope(source.token):
+        source.cancel()
+        with shield(None):
+            future = pool.submit(check)
+    gate.set()
+    assert future.result() is None
+
+
+def test_job_submitted_by_a_finished_job_still_hears_of_the_stop(pool):
+    source = CancellationSource()
+    with scope(source.token):
+        second = pool.submit(pool.submit, sleep, math.inf).result()
+    source.cancel()
+    assert second.exception().came_through(source.token)
+
+
+def test_stages_of_a_job_are_in_the_submitters_report(pool):
+    def job():
+        with stage("in a thread"):
+            pass
+
+    report = DeadlineBudget(1000).run(lambda _: pool.submit(job).result())
+    assert [each.name for each in report.stages] == ["in a thread"]
+
+
+def test_job_sees_the_submitters_variables_unless_the_initializer_sets_them(pool):
+    def main():
+        variable.set("submitter")
+        with ThreadPoolExecutor(1, initializer=variable.set, initargs=("initializer",)) as other:
+            return pool.submit(variable.get).result(), other.submit(variable.get).result()
+
+    assert contextvars.copy_context().run(main) == ("submitter", "initializer")
+
+
+def test_only_a_queued_future_can_be_cancelled(pool, gate, clock):
+    source, ran = CancellationSource(), []
+    dropped = pool.submit(ran.append, 1)
+    with scope(source.token):
+        running = pool.submit(sleep, math.inf)
+    assert dropped.cancel()
+    assert futures.wait([dropped]).done == {dropped}
+    gate.set()
+    clock.wait_for_sleepers()
+    assert (running.running(), running.cancel(), ran) == (True, False, [])
+    source.cancel()
+
+
+def test_shutdown_cancels_queued_futures_on_request(pool, gate):
+    future = pool.submit(int)
+    pool.shutdown(wait=False, cancel_futures=True)
+    assert future.cancelled()
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        pool.submit(int)
+
+
+def test_failed_initializer_breaks_the_pool():
+    with ThreadPoolExecutor(1, initializer=int, initargs=("x",)) as pool:
+        with pytest.raises(futures.BrokenExecutor):
+            pool.submit(int).result()
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, asyncio.CancelledError])
+def test_interruption_that_leaves_the_block_stops_the_jobs(error):
+    with pytest.raises(error), ThreadPoolExecutor(1) as pool:
+        jobs = [pool.submit(sleep, math.inf) for _ in range(3)]
+        raise error
+    assert [job.exception(0).reason for job in jobs] == [error.__name__] * 3
+
+
+@pytest.mark.parametrize("error", [ValueError, SystemExit])
+def test_other_exits_let_the_jobs_finish(error):
+    with pytest.raises(error), ThreadPoolExecutor(1) as pool:
+        jobs = [pool.submit(sleep, 0.005) for _ in range(3)]
+        raise error
+    assert [job.result(0) for job in jobs] == [None] * 3
+
+
+def test_long_lived_token_holds_neither_finished_jobs_nor_the_pool():
+    with scope(CancellationSource().token):
+        pool = ThreadPoolExecutor(1)
+        job = pool.submit(int)
+        thread = pool.submit(threading.current_thread).result()
+        job = weakref.ref(job)
+        del pool
+        thread.join()
+        gc.collect()
+        assert job() is None
+
+
+async def test_to_thread_returns_and_raises_with_the_tasks_variables():
+    variable.set("task")
+    assert await to_thread(variable.get) == "task"
+    assert await to_thread(dict, fn=1) == {"fn": 1}
+    with pytest.raises(ValueError):
+        await to_thread(int, "x")
+
+
+def slow_to_stop(stop, ended):
+    try:
+        stop()
+        sleep(math.inf)
+    finally:
+        with shield(None):
+            sleep(0.02)
+        ended.append(True)
+
+
+async def test_stop_reaches_the_thread_and_the_task_waits_for_it():
+    source, ended = CancellationSource(), []
+    report = await observe_async(
+        lambda _: to_thread(slow_to_stop, source.cancel, ended), caller=source.token
+    )
+    assert (report.kind, ended) == (StopKind.CALLER_REQUESTED, [True])
+
+
+async def test_stop_through_to_thread_is_the_scopes_only_interrupt_on_asyncio(framework):
+    source, cleaned = CancellationSource(), []
+    with pytest.raises(Cancelled), scope(source.token):
+        try:
+            await to_thread(slow_to_stop, source.cancel, [])
+        finally:
+            await anyio.sleep(0.005)
+            cleaned.append(True)
+    assert bool(cleaned) == (framework != "trio")
+
+
+async def test_frameworks_cancellation_stops_the_thread_and_waits_for_it():
+    ended, loop = [], anyio.lowlevel.current_token()
+    with anyio.CancelScope() as foreign:
+        await to_thread(
+            slow_to_stop, lambda: anyio.from_thread.run_sync(foreign.cancel, token=loop), ended
+        )
+    assert (foreign.cancelled_caught, ended) == (True, [True])
+
+
+async def test_result_that_comes_after_the_stop_is_not_dropped():
+    source = CancellationSource()
+    with scope(source.token):
+        result = await to_thread(source.cancel)
+    assert result is True
+
+
+async def test_queued_call_never_starts_and_is_not_waited_for(framework):
+    gate, ran = threading.Event(), []
+    if framework == "trio":
+        trio.to_thread.current_default_thread_limiter().total_tokens = 1
+    else:
+        asyncio.get_running_loop().set_default_executor(futures.ThreadPoolExecutor(1))
+    async with anyio.create_task_group() as group:
+        group.start_soon(to_thread, gate.wait)
+        await anyio.wait_all_tasks_blocked()
+        try:
+            with pytest.raises(DeadlineExceeded), stage("queued", limit=0.01):
+                await to_thread(ran.append, 1)
+            with anyio.move_on_after(0.01):
+                await to_thread(ran.append, 2)
+        finally:
+            gate.set()
+    assert await to_thread(ran.copy) == []
+
+
+async def test_to_thread_refuses_an_async_function():
+    with pytest.raises(TypeError, match="fn is async"):
+        await to_thread(anyio.sleep, 0)
+    with pytest.raises(TypeError, match="fn must be callable"):
+        await to_thread(None)

@@ -1,0 +1,163 @@
+import sqlite3
+from contextlib import closing, suppress
+
+import pytest
+
+from stopcard import CancellationSource, Cancelled, DeadlineExceeded, scope, shield, stage
+from stopcard.integrations.executors import to_thread
+from stopcard.integrations.sqlite import interruptible
+from tests.integrations.children import linux_only, program
+
+NUMBERS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n {})"
+ENDLESS = NUMBERS.format("") + " SELECT count(*) FROM n"
+LONG = NUMBERS.format("LIMIT 20000") + " SELECT count(*) FROM n"
+
+
+@pytest.fixture
+def db(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "db", check_same_thread=False, timeout=1000)) as db:
+        db.execute("PRAGMA synchronous = OFF")
+        db.execute("CREATE TABLE t(i)")
+        yield db
+
+
+@pytest.fixture
+def source():
+    source = CancellationSource()
+    with scope(source.token):
+        yield source
+
+
+def test_deadline_stops_a_statement_and_the_connection_works_afterwards(db):
+    with pytest.raises(DeadlineExceeded), stage("query", limit=0.02), interruptible(db):
+        db.execute(ENDLESS)
+    assert db.execute(LONG).fetchone() == (20000,)
+
+
+def test_stop_just_before_the_statement_is_not_lost(db, source):
+    with pytest.raises(Cancelled) as stop, interruptible(db) as same:
+        source.cancel()
+        same.execute(ENDLESS)
+    assert stop.value.came_through(source.token)
+
+
+def test_stop_ends_fetching_and_leaves_other_cursors_usable(db, source):
+    other = db.execute(NUMBERS.format("") + " SELECT i FROM n")
+    with pytest.raises(Cancelled), interruptible(db):
+        for _ in db.execute(NUMBERS.format("") + " SELECT -i FROM n"):
+            source.cancel()
+    assert other.fetchmany(2) == [(1,), (2,)]
+
+
+def test_entry_checks(db, source):
+    source.cancel()
+    with pytest.raises(Cancelled):
+        interruptible(db).__enter__()
+
+
+def test_stopped_write_is_rolled_back(db, source):
+    with pytest.raises(Cancelled), interruptible(db), db:
+        db.execute("INSERT INTO t VALUES (0)")
+        source.cancel()
+        db.execute("INSERT INTO t " + NUMBERS.format("") + " SELECT i FROM n")
+    assert (db.in_transaction, db.execute("SELECT * FROM t").fetchall()) == (False, [])
+
+
+def test_other_errors_pass_even_after_a_stop(db, source):
+    with pytest.raises(sqlite3.OperationalError, match="no such table"), interruptible(db):
+        source.cancel()
+        db.execute("SELECT * FROM missing")
+
+
+def test_swallowed_interruption_still_stops_the_block(db, source):
+    with pytest.raises(Cancelled), interruptible(db), suppress(sqlite3.Error):
+        source.cancel()
+        db.execute(ENDLESS)
+
+
+def test_outer_block_still_stops_after_an_inner_one_has_timed_out(db, source):
+    with pytest.raises(Cancelled), interruptible(db):
+        with stage("extra", limit=0.01, optional=True), interruptible(db):
+            db.execute(ENDLESS)
+        assert db.execute(LONG).fetchone() == (20000,)
+        source.cancel()
+        db.execute(ENDLESS)
+
+
+def test_shield_inside_the_block_lets_a_statement_finish(db, source):
+    with interruptible(db):
+        source.cancel()
+        with shield(None):
+            assert db.execute(LONG).fetchone() == (20000,)
+
+
+def test_deadline_ends_a_wait_for_a_lock_and_the_timeout_is_put_back(db, tmp_path):
+    db.row_factory = lambda _, row: {"value": row[0]}
+    with closing(sqlite3.connect(tmp_path / "db")) as writer:
+        writer.execute("BEGIN EXCLUSIVE")
+        with pytest.raises(DeadlineExceeded), stage("query", limit=0.03), interruptible(db):
+            db.execute("SELECT * FROM t")
+    assert db.execute("PRAGMA busy_timeout").fetchone() == {"value": 1_000_000}
+
+
+def test_authorizer_that_forbids_pragmas_is_no_obstacle(db):
+    db.set_authorizer(lambda action, *_: sqlite3.SQLITE_DENY * (action == sqlite3.SQLITE_PRAGMA))
+    with pytest.raises(DeadlineExceeded), stage("query", limit=0.02), interruptible(db):
+        db.execute(ENDLESS)
+
+
+def test_connection_may_be_closed_in_the_block(db):
+    with stage("query", limit=500), interruptible(db), closing(db):
+        rows = db.execute("SELECT 1").fetchall()
+    assert rows == [(1,)]
+
+
+async def test_stop_of_a_task_reaches_a_query_in_a_thread(db):
+    def query():
+        with interruptible(db):
+            db.execute(ENDLESS)
+
+    with pytest.raises(DeadlineExceeded), stage("query", limit=0.02):
+        await to_thread(query)
+
+
+def test_block_that_is_cancelled_while_a_thread_runs_its_statement_does_not_deadlock(tmp_path):
+    source = f"""
+        import asyncio, sqlite3
+        from stopcard.integrations.sqlite import interruptible
+        db = sqlite3.connect(":memory:", check_same_thread=False)
+        async def main():
+            task, loop = asyncio.current_task(), asyncio.get_running_loop()
+            db.create_function("cancel", 0, lambda: loop.call_soon_threadsafe(task.cancel) and 1)
+            try:
+                with interruptible(db):
+                    await asyncio.to_thread(db.execute, {ENDLESS.replace("T 1", "T cancel()")!r})
+            except asyncio.CancelledError:
+                say("cancelled")
+        asyncio.run(main())
+    """
+    with program(tmp_path, source) as child:
+        assert child.finish() == (0, ["cancelled"])
+
+
+@linux_only
+def test_ctrl_c_during_a_statement_stays_a_keyboard_interrupt(tmp_path):
+    source = f"""
+        import sqlite3
+        from stopcard.integrations.sqlite import interruptible
+        db = sqlite3.connect(":memory:")
+        signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+        try:
+            with interruptible(db):
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.03)  # CPU time, so it is under way
+                db.execute({ENDLESS!r})
+        except KeyboardInterrupt:
+            say("KeyboardInterrupt")
+    """
+    with program(tmp_path, source) as child:
+        assert child.finish() == (0, ["KeyboardInterrupt"])
+
+
+def test_cursor_is_refused(db):
+    with pytest.raises(TypeError, match="connection must be"), interruptible(db.cursor()):
+        pass
