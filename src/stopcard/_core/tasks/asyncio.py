@@ -16,6 +16,7 @@ from .asyncio_cancels import (
     OURS,
     anyio_will_cancel_again,
     awaited_future,
+    call_off_repeated_cancel,
     cancel_is_on_its_way,
     hidden_cancellation,
     take_back_leaked_cancels,
@@ -64,7 +65,7 @@ class AsyncioTask(Task):
             return None
         if sys.version_info < (3, 13) and task.cancelling() > self.baseline:
             take_back_leaked_cancels(task, error, self.interrupts and self.idle_cancels)
-        if task.cancelling() > self.baseline and not anyio_will_cancel_again(error):
+        if task.cancelling() > self.baseline and not anyio_will_cancel_again(task, error, token):
             # Somebody else has cancelled too, and goes first. They may be inside an outer scope.
             if self.interrupts and self.outer is not None:
                 self.outer.interrupt_again()
@@ -80,14 +81,13 @@ class AsyncioTask(Task):
         self.native.cancel(OURS)
 
     def hold_off(self) -> None:
-        # From 3.13, a task group that raises its children's errors repeats the cancel it swallowed.
-        if sys.version_info >= (3, 13) and cancel_is_on_its_way(self.native):
-            outer = list(self.chain())
-            if self.baseline == sum(hold.interrupts for hold in outer):
+        outer = list(self.chain())
+        if self.baseline == sum(hold.interrupts for hold in outer):  # none is from elsewhere
+            call_off_repeated_cancel(self.native)
+            if not self.native.cancelling():
+                self.baseline = 0
                 for hold in outer:
                     hold.interrupts = 0
-                while self.baseline:
-                    self.baseline = self.native.uncancel()  # the last one calls the repeat off
 
     def has_result(self) -> bool:
         waiter = awaited_future(self.native)

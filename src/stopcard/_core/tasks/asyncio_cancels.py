@@ -35,14 +35,26 @@ def hidden_cancellation(error: BaseException, token: Node) -> CancelledError | N
     return _cancellation_before(error)  # a check in a `finally`, say
 
 
-def anyio_will_cancel_again(error: BaseException) -> bool:
-    """Whether `error` is ours, inside a cancelled anyio scope.
+def anyio_will_cancel_again(task: Task[object], error: BaseException, token: Node) -> bool:
+    """Whether `error` is all ours, inside a cancelled anyio scope.
 
-    That scope catches only its own errors, so it would let this one out. It loses nothing by
-    waiting, since it cancels at every await.
+    That scope catches only the errors that it made, so it would let any other out. It loses nothing
+    by waiting, since it cancels at every await.
     """
     anyio = sys.modules.get("anyio")
-    return bool(anyio and _is_ours(error) and anyio.current_effective_deadline() == float("-inf"))
+    if anyio is None or anyio.current_effective_deadline() != float("-inf"):
+        return False
+    if isinstance(error, BaseExceptionGroup) and without_stops(error, token) is None:
+        call_off_repeated_cancel(task)
+        return True
+    return _is_ours(error)
+
+
+def call_off_repeated_cancel(task: Task[object]) -> None:
+    """From 3.13, a task group that raises errors repeats the cancel it swallowed, as its own."""
+    if sys.version_info >= (3, 13) and cancel_is_on_its_way(task):
+        while task.uncancel():  # only the last one calls it off
+            pass
 
 
 def _is_ours(error: BaseException) -> bool:
