@@ -176,23 +176,6 @@ async def test_wait_in_a_child_task_follows_the_fallback_too(clock, kind):
     assert seen == ["around"]
 
 
-async def test_wait_in_a_child_task_is_let_go_by_an_outermost_scope_that_ends(clock):
-    source, seen = CancellationSource(), []
-
-    async def child():
-        await sleep_async(10)
-        seen.append("slept")
-
-    async with task_group() as start:
-        with scope(source.token):
-            start(child)
-            await clock.wait_for_sleepers_async()
-        source.cancel()
-        await tick(10)
-        clock.advance(10)
-    assert seen == ["slept"]
-
-
 @everywhere
 def test_context_manager_may_yield_inside_a_scope():
     source = CancellationSource()

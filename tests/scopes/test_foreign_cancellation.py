@@ -18,6 +18,7 @@ from stopcard import (
     observe_async,
     result_of_async,
     scope,
+    shield,
     sleep_async,
     stage,
 )
@@ -89,11 +90,19 @@ async def in_a_group():
         start(forever)
 
 
+async def in_a_stage():
+    with stage("step", limit=3600):
+        async with task_group() as start:
+            start(sleep_async, math.inf)
+            await sleep_async(math.inf)
+
+
 WAITS = {
     "own": forever,
     "sleep": lambda: sleep_async(math.inf),
     "result_of": lambda: result_of_async(forever()),
     "group": in_a_group,
+    "stage": in_a_stage,
 }
 # The ticks at which the stop and the other cancellation are asked for, and which goes first.
 LANDINGS = [(3, 3, 1), (3, 3, -1), *((3, tick, 1) for tick in (0, 1, 2, 4, 5, 6, 7))]
@@ -288,6 +297,42 @@ async def test_optional_stage_drops_a_whole_task_group_and_the_budget_goes_on(cl
         with budget.stage("next"):
             await undisturbed()
     assert outcomes(budget.report) == [("fan-out", "timed-out"), ("next", "completed")]
+
+
+async def test_stop_of_task_groups_nested_in_one_task_is_a_report():
+    caller = CancellationSource()
+
+    async def first_to_notice():
+        await tick(3)
+        caller.cancel()
+        check()
+
+    async def work(token):
+        async with task_group(), task_group() as start:
+            start(first_to_notice)
+
+    report = await observe_async(work, caller=caller.token, interrupt=False)
+    assert report.kind == "caller-requested"
+    await undisturbed()
+
+
+async def test_stop_survives_a_cancellation_that_cuts_its_shielded_cleanup_short(clock):
+    async def body(fire):
+        try:
+            clock.advance(1)
+            check()
+        finally:
+            with shield(None):
+                soon(fire)
+                await forever()
+
+    async def work(_):
+        await foreign(body)
+        await forever()
+
+    for foreign in [under_trio] if on_trio() else [under_timeout, under_anyio]:  # noqa: B007
+        assert (await DeadlineBudget(1).run_async(work)).kind == "deadline-requested"
+        await undisturbed()
 
 
 async def test_error_in_a_childs_cleanup_outlives_the_stop(clock):

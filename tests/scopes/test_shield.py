@@ -103,12 +103,16 @@ async def test_cleanup_runs_after_an_interrupt(wait):
 async def test_cleanup_runs_after_a_task_group_whose_children_were_stopped(parent_waits):
     caller, cleaned = CancellationSource(), []
 
+    async def first_to_notice():
+        await tick(3)
+        caller.cancel()
+        check()
+
     async def work(token):
         try:
             async with task_group() as start:
                 start(sleep_async, math.inf)
-                start(sleep_async, math.inf)
-                soon(caller.cancel, ticks=3)
+                start(first_to_notice)
                 if parent_waits == "in the block":
                     await forever()
         finally:

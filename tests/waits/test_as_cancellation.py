@@ -96,3 +96,9 @@ def test_read_that_abort_cut_short_is_not_a_result():
         near.settimeout(PATIENCE)
         assert not observe(read, deadline=CancellationSource(timeout=0.003).token)
     assert results == []
+
+
+def test_block_cannot_be_entered_while_it_is_open():
+    block = as_cancellation(abort=lambda: None, token=CancellationSource().token)
+    with block, pytest.raises(RuntimeError), block:
+        pytest.fail("entered")

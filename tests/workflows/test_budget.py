@@ -208,3 +208,10 @@ async def test_until_a_time_in_the_past_is_already_spent(when):
     budget = DeadlineBudget.until(when)
     assert budget.remaining == 0
     assert (await either.run(budget, pytest.fail)).kind == "deadline-requested"
+
+
+def test_expiry_has_the_stop_as_its_cause_to_show_where_the_work_was(clock):
+    with pytest.raises(DeadlineExceeded) as raised, DeadlineBudget(1):
+        clock.advance(1)
+        check()
+    assert isinstance(raised.value.__cause__, Cancelled)

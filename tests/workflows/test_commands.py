@@ -178,3 +178,10 @@ def test_subclass_of_command_can_be_invoked():
 
     assert Invoker().invoke(Ping()).value == "pong"
     assert "'ping'" in repr(Ping())
+
+
+def test_every_bad_command_is_warned_about_however_many_there_are(caplog):
+    invoker = Invoker()
+    for number in range(1100):
+        assert invoker.timeout_for(Command(f"job-{number}", print, 0)).origin == "default"
+    assert len(caplog.records) == 1100
