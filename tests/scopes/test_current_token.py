@@ -247,3 +247,11 @@ def test_block_cannot_be_entered_while_it_is_open(block):
     with opened, pytest.raises(RuntimeError), opened:
         pytest.fail("entered")
     assert current_token() is NEVER
+
+
+@pytest.mark.parametrize("kind", ["scope", "shield"])
+def test_block_cannot_be_left_twice(kind):
+    with (opened := BLOCKS[kind]()):
+        pass
+    with pytest.raises(RuntimeError, match="not open"):
+        opened.__exit__(None, None, None)
