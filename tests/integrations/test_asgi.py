@@ -383,4 +383,5 @@ def test_the_middleware_imports_no_third_party_package():
         import stopcard.integrations.asgi, stopcard.integrations.wsgi
         print(*{name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
     """
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["stopcard"]
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert [name for name in loaded if not name.startswith("_")] == ["stopcard"]

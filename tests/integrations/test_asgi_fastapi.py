@@ -11,7 +11,7 @@ import pytest
 from fastapi import BackgroundTasks, Depends, FastAPI, Request, Response, WebSocket
 from fastapi.responses import JSONResponse, StreamingResponse
 
-from stopcard import check, current_token, sleep, sleep_async
+from stopcard import DeadlineBudget, check, current_token, sleep, sleep_async
 from stopcard.integrations.asgi import DeadlineMiddleware
 from tests.integrations.servers import (
     HEADER_CASES,
@@ -148,6 +148,11 @@ class Site:
             self.clock.advance(6)  # the interrupt comes before the stream's own task starts
             return StreamingResponse(iter([b"a", b"b"]))
 
+        @app.post("/pay")
+        async def pay():
+            with DeadlineBudget(60) as budget, budget.commit(grace=None):
+                await outlast("paid")
+
     def next(self, count=1):
         return [self.events.get(timeout=30) for _ in range(count)]
 
@@ -259,6 +264,12 @@ def test_a_late_response_is_sent_and_its_background_task_runs(site, reports):
 def test_a_stream_that_starts_as_the_limit_strikes_is_never_cut_short(site, reports):
     assert fetch(site.port, "/late-stream") in (TIMED_OUT, (200, b"ab"))
     assert kinds(reports, "/late-stream") == ["deadline-requested"]
+
+
+def test_a_commit_that_outlasts_the_limit_runs_to_its_end(site):
+    status, _ = fetch(site.port, "/pay", method="POST")
+    assert site.next() == ["paid"]
+    assert status == (200 if site.arrangement in ("alone", "inside") else 504)
 
 
 def test_a_response_object_serves_as_on_timeout_and_lifespan_has_no_limit(auto_clock):
