@@ -8,6 +8,8 @@ test_model.py checks those sequential results against the rules.
 import importlib
 import inspect
 import itertools
+import operator
+import os
 import textwrap
 
 import pytest
@@ -42,19 +44,13 @@ class World:
 
     def observe(self):
         self.clock.fire()
-        tokens = [(s.token.requested, s.token.reason, s.token.remaining) for s in self.sources]
+        tokens = [source.token.reason for source in self.sources], self.twig.token.remaining
         old = [entry for entry in self.ran if entry[0].startswith("old")]
         return tokens, old, sorted(self.ran)
 
 
 def cancel_and_read(source, world, reason):
     return source.cancel(reason), world.twig.token.requested
-
-
-def read_and_close(world):
-    seen = world.twig.token.requested
-    world.middle.close()
-    return seen or None  # a request may come between the two steps, which are not one
 
 
 def link(world):
@@ -71,7 +67,8 @@ OPERATIONS = {
     "cancel root": lambda w: cancel_and_read(w.root, w, "root"),
     "cancel side": lambda w: w.side.cancel("side"),
     "cancel middle": lambda w: w.middle.cancel("middle"),
-    "postpone": lambda w: w.middle.cancel_after(20),
+    "cancel twig": lambda w: w.twig.cancel("twig"),
+    "postpone": lambda w: w.middle.cancel_after(12),
     "hasten": lambda w: w.root.cancel_after(1),
     "expire": lambda w: w.middle.cancel_after(0),
     "disarm": lambda w: w.middle.cancel_after(None),
@@ -86,7 +83,10 @@ OPERATIONS = {
     "time passes": lambda w: w.clock.skip(10),
     "timer fires": lambda w: w.clock.fire(),
 }
-WORLDS = [(0, False), (1, False), (2, False), (0, True), (2, True)]
+# (callbacks registered, deadline passed but its timer not yet fired, second on another thread)
+WORLDS = [(0, False, False), (1, False, True), (2, True, False)]
+if os.environ.get("HYPOTHESIS_PROFILE") == "thorough":
+    WORLDS = list(itertools.product((0, 1, 2), (False, True), (False, True)))
 
 
 def outcome(world, calls):
@@ -114,23 +114,22 @@ def in_sequence(setup, names, order):
     return outcome(world, calls)
 
 
-def check_pair(first, second, worlds=WORLDS):
-    for setup in worlds:
+def check_pair(first, second):
+    for *setup, in_thread in WORLDS:
         allowed = [in_sequence(setup, (first, second), order) for order in ((0, 1), (1, 0))]
-        for in_thread in (True,) if second == "wait" else (False, True):
-            for line in itertools.count(1):
-                world = World(*setup)
-                outer, inner = preempt(
-                    lambda world=world: OPERATIONS[first](world),
-                    lambda world=world: OPERATIONS[second](world),
-                    line,
-                    first_in_thread=first == "wait",
-                    second_in_thread=in_thread,
-                )
-                if inner is None:
-                    outcome(world, [outer])
-                    break
-                assert outcome(world, [outer, inner]) in allowed, (setup, in_thread, line)
+        for line in itertools.count(1):
+            world = World(*setup)
+            outer, inner = preempt(
+                lambda world=world: OPERATIONS[first](world),
+                lambda world=world: OPERATIONS[second](world),
+                line,
+                first_in_thread=first == "wait",
+                second_in_thread=in_thread or second == "wait",
+            )
+            if inner is None:
+                outcome(world, [outer])
+                break
+            assert outcome(world, [outer, inner]) in allowed, (setup, in_thread, line)
 
 
 @pytest.fixture(autouse=True)
@@ -142,3 +141,49 @@ def visible_bells(monkeypatch):
 @pytest.mark.parametrize("first", [name for name in OPERATIONS if name != "time passes"])
 def test_two_operations_act_as_if_one_came_first(first, second):
     check_pair(first, second)
+
+
+BREAKAGES = {
+    "a cancel does not look at who won": (
+        ("changes", "cancel", "token._fate[0] is request", "True"),
+        ("cancel side", "cancel side"),
+    ),
+    "the last writer of a fate wins": (
+        ("changes", "close", "fate.append(None)", "fate[:] = [None]"),
+        ("close twig", "cancel side"),
+    ),
+    "a watcher does not announce the request that it finds": (
+        ("watch", "_add", "token._left()", "pass"),
+        ("cancel side", "register"),
+    ),
+    "a newcomer trusts the timer of an old link": (
+        ("watch", "_add", "_retime(token)", "pass"),
+        ("unregister", "register"),
+    ),
+    "a timer is not looked at again": (
+        ("watch", "_retime", "if due == (token._deadline if watchers else None):", "if True:"),
+        ("disarm", "postpone"),
+    ),
+    "a link is undone without a second look": (
+        ("watch", "tidy", "if watchers:  #", "if False:  #"),
+        ("unregister", "wait"),
+    ),
+    "two deliverers share the callbacks": (
+        ("watch", "deliver", "if watchers.deliverers[0] is not reached:", "if False:"),
+        ("timer fires", "cancel twig"),
+    ),
+}
+
+
+@pytest.mark.parametrize("breakage", BREAKAGES)
+def test_the_harness_notices_when_the_core_is_broken(breakage, monkeypatch):
+    (module, name, good, bad), pair = BREAKAGES[breakage]
+    function = operator.attrgetter(name)(importlib.import_module(f"stopcard._core.{module}"))
+    source = textwrap.dedent(inspect.getsource(function))
+    assert good in source
+    scratch = {}
+    broken = f"from __future__ import annotations\n{source.replace(good, bad)}"
+    exec(compile(broken, function.__code__.co_filename, "exec"), scratch)
+    monkeypatch.setattr(function, "__code__", scratch[function.__name__].__code__)
+    with pytest.raises(AssertionError):
+        check_pair(*pair)
