@@ -141,6 +141,7 @@ class SlowServer:
                 if url.path == "/deaf":
                     self._count(stalls=1)
                     self.resume.wait()
+                    return self._stall(sock)
                 body = lines.read(int(headers.get("content-length", 0)))
                 if not self._answer(sock, url.path, dict(parse_qsl(url.query)), body):
                     return None
@@ -186,7 +187,7 @@ class SlowServer:
             case "/events":
                 head = b"Content-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
                 drip(head, b"9\r\ndata: x\n\n\r\n", b"0\r\n\r\n")
-            case "/stall" | "/deaf":
+            case "/stall":
                 self._stall(sock)
         return False
 

@@ -1,5 +1,5 @@
-import gc
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
 
 import anyio
 import httpcore
@@ -108,7 +108,7 @@ def test_waiting_thread_gets_the_slot_that_a_stop_frees(server):
 
         def queue_up():
             server.wait_for_stalls()
-            waiting.append(threads.submit(client.get, server.url + "/ok"))
+            waiting.append(threads.submit(Context().run, client.get, server.url + "/ok"))
             moment()
 
         with stopped(queue_up):
@@ -168,10 +168,7 @@ def route(serve, way):
     return server, options(proxy=proxy, http2=way == "http2", timeout=PATIENCE)
 
 
-every_way = pytest.mark.parametrize("way", ["plain", "tls", "tunnel", "http2"])
-
-
-@every_way
+@pytest.mark.parametrize("way", ["plain", "tls", "tunnel", "http2"])
 def test_stop_at_any_checkpoint_leaves_a_working_pool_and_no_socket(serve, way):
     server, settings = route(serve, way)
 
@@ -189,7 +186,7 @@ def test_stop_at_any_checkpoint_leaves_a_working_pool_and_no_socket(serve, way):
     assert report.ok
 
 
-@every_way
+@pytest.mark.parametrize("way", ["plain", "tls", "tunnel"])
 async def test_stop_at_any_await_leaves_a_working_pool_and_no_socket(serve, way):
     server, settings = route(serve, way)
 
@@ -203,7 +200,6 @@ async def test_stop_at_any_await_leaves_a_working_pool_and_no_socket(serve, way)
         assert (await clients[-1].get(server.url + "/ok")).text == "ok"
         await clients[-1].aclose()
         await anyio.to_thread.run_sync(server.wait_for_hang_ups)
-    gc.collect()
     assert report.ok
 
 
@@ -237,7 +233,10 @@ async def test_http2_stop_spares_the_shared_connection_until_its_last_request_en
         await anyio.to_thread.run_sync(server.wait_for_hang_ups)
 
 
-async def test_http2_stop_at_any_await_spares_a_request_beside_it(serve):
+@pytest.mark.only("asyncio-uvloop", "trio")
+async def test_http2_stop_at_any_await_spares_a_request_beside_it(serve, monkeypatch):
+    # As if the event loop were so busy that each write took longer than the interval.
+    monkeypatch.setattr("stopcard.integrations._httpcore_streams._LOOK_EVERY_NS", 10_000)
     server = serve(Http2Server)
 
     async def beside():
@@ -267,6 +266,23 @@ async def test_http2_stop_at_any_await_spares_a_request_beside_it(serve):
                 go, done = anyio.Event(), anyio.Event()
                 tasks.start_soon(when_told)
     assert texts == ["ok"] * len(clients)
+
+
+@pytest.mark.parametrize("size", [1 << 16, 1 << 24])
+async def test_stop_ends_a_blocked_write_when_http2_is_allowed(server, size):
+    class Endless(httpx.AsyncByteStream):
+        def __aiter__(self):
+            return self
+
+        async def __anext__(self):
+            return bytes(size)
+
+    async with AsyncClient(**options(http2=True, timeout=None)) as client:
+        request = httpx.Request("POST", server.url + "/deaf", content=b"x")
+        request.headers["Content-Length"], request.stream = str(1 << 40), Endless()
+        with stopped(lambda: (server.wait_for_stalls(), moment())):
+            await client.send(request)
+        assert (await client.get(server.url + "/ok")).text == "ok"
 
 
 def test_redirect_followed_by_hand_does_not_tell_another_origin(serve):

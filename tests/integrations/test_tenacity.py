@@ -159,5 +159,8 @@ async def test_async_hooks_are_awaited():
         retry=hook("retry", lambda state: state.outcome.failed),
         stop=hook("stop", lambda state: False),
     )
-    assert await loop(Flaky(1)) == "done"
+    call = Flaky(1)
+    async for attempt in loop:
+        with attempt:
+            call()
     assert seen == ["before", "retry", "stop", "before", "retry"]

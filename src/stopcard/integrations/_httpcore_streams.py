@@ -16,9 +16,10 @@ from stopcard import (
     shield,
 )
 
-from ._sockets import aborting, aborting_handshake
+from ._sockets import aborting, aborting_handshake, is_writable
 
-_WRITE_GRACE = 0.01
+_LOOK_EVERY_NS = 10_000_000
+_LARGER_THAN_A_FRAME = 2 << 20
 
 
 class Stream(httpcore.NetworkStream):
@@ -100,11 +101,25 @@ class SharedAsyncStream(AsyncStream):
     async def write(self, buffer: bytes, timeout: float | None = None) -> None:
         if not buffer:
             return
-        grace = CancellationSource(clock=SystemClock())
-        with current_token().register(lambda: grace.cancel_after(_WRITE_GRACE)):
-            with shield(None), suppress(Cancelled), scope(grace.token):
-                await self._inner.write(buffer, timeout)
-                buffer = b""
+        cut, clock = CancellationSource(), SystemClock()
+
+        def look_later() -> None:
+            clock.call_at(clock.now_ns() + _LOOK_EVERY_NS, look)
+
+        def look() -> None:  # time alone would not tell a blocked write from a busy event loop
+            if len(buffer) > _LARGER_THAN_A_FRAME or not is_writable(sock):
+                cut.cancel()
+            elif not cut.token.requested:
+                look_later()
+
+        sock = self.get_extra_info("socket")
+        try:
+            with current_token().register(look_later), shield(None):
+                with suppress(Cancelled), scope(cut.token):
+                    await self._inner.write(buffer, timeout)
+                    buffer = b""
+        finally:
+            cut.cancel()
         if buffer:  # an ordinary error, so that httpcore marks the connection as broken
             raise httpcore.WriteError("a request was stopped in the middle of a write")
         check()

@@ -36,6 +36,14 @@ def aborting_handshake(sock: socket.socket) -> Iterator[None]:
         socket.close(spare)
 
 
+def is_writable(sock: Any) -> bool:
+    """Whether `sock` is open, and has room for more."""
+    with selectors.DefaultSelector() as selector, suppress(OSError, ValueError):
+        selector.register(sock, selectors.EVENT_WRITE)
+        return bool(selector.select(0))
+    return False
+
+
 def connect(
     address: tuple[str, int],
     timeout: float | None,
