@@ -3,8 +3,9 @@
 import asyncio
 import functools
 import inspect
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import Context, copy_context
 
 import pytest
@@ -70,7 +71,8 @@ def soon(*actions, ticks=0):
 
     def step(left):
         if left:
-            schedule(step, left - 1)
+            with suppress(trio.RunFinishedError):
+                schedule(step, left - 1)
         else:
             for action in actions:
                 action()
@@ -90,7 +92,13 @@ async def task_group():
             yield nursery.start_soon
     else:
         async with asyncio.TaskGroup() as group:
-            yield lambda function, *args: group.create_task(function(*args))
+            yield lambda function, *args: group.create_task(_child(function, args))
+
+
+async def _child(function, args):
+    if sys.version_info < (3, 13) and asyncio.get_running_loop().get_task_factory():
+        await tick()  # there, an eager child that fails at once leaves a stray cancel on its parent
+    await function(*args)
 
 
 # Threads.
