@@ -29,10 +29,17 @@ def to_ns(duration: object, name: str) -> int | None:
 
 def _unusual_to_ns(duration: object, name: str) -> int | None:
     import datetime
-    import numbers
 
     if isinstance(duration, datetime.timedelta):
         return duration // datetime.timedelta.resolution * 1000
+    if duration == _INFINITY:
+        return None
+
+    import decimal
+    import numbers
+
+    if isinstance(duration, decimal.Decimal):
+        duration = float(duration)
     if isinstance(duration, bool) or not isinstance(duration, numbers.Real):
         raise TypeError(
             f"{name} must be a number of seconds or a timedelta, "
@@ -40,8 +47,6 @@ def _unusual_to_ns(duration: object, name: str) -> int | None:
         )
     if duration != duration:
         raise ValueError(f"{name} must be a number of seconds, not NaN")
-    if duration == _INFINITY:
-        return None
     seconds = float(max(-_LARGEST, min(duration, _LARGEST)))  # type: ignore[arg-type]
     whole, fraction = divmod(seconds, 1)
     return int(whole) * SECOND + round(fraction * 1e9)

@@ -16,7 +16,9 @@ No lock is taken anywhere, so a signal handler or `__del__` may run between any 
 
 from __future__ import annotations
 
-from .._typing import TYPE_CHECKING
+from functools import wraps
+
+from .._typing import TYPE_CHECKING, TypeVar
 from . import clock as clocks
 from .hooks import checkpoint as _probes
 from .request import TIMED_OUT, Request
@@ -31,15 +33,19 @@ if TYPE_CHECKING:
     Deadlines = tuple[tuple[Clock, int], ...]
     View = tuple[object, int | None, Deadlines]
 
+T = TypeVar("T")
+N = TypeVar("N", bound="Node")
+
 _STALE: View = (None, None, ())
 _NO_VIEWS: dict[Node, View] = {}
 
-_stamp = object()
+# The view that all tokens without an inherited deadline share. It holds the current stamp.
+_clear: View = (object(), None, ())
 
 
 def invalidate_views() -> None:
-    global _stamp
-    _stamp = object()
+    global _clear
+    _clear = (object(), None, ())
 
 
 class Node:
@@ -85,7 +91,7 @@ class Node:
 
         `now` is a reading of this token's clock, for a caller that has one already.
         """
-        if _probes and checkpoint:
+        if checkpoint and _probes:
             for probe in _probes.copy():
                 probe(self)
         if self._fate:
@@ -94,57 +100,52 @@ class Node:
                 self._shared = False
             return None if self._fate[0] is None else 0
         due = self._deadline
-        elsewhere: Deadlines = ()
         if self._parents:
-            stamp, inherited, elsewhere = self._view
-            if stamp is not _stamp:
-                view = self._inherit(_stamp, _NO_VIEWS) or _settle(self)
+            view = self._view
+            if view is not _clear and view[0] is not _clear[0]:
+                view = self._inherit(_clear, _NO_VIEWS) or _settle(self)
                 if self._fate:
                     return self._left()
-                stamp, inherited, elsewhere = view
-            if inherited is not None and (due is None or inherited < due):
-                due = inherited
-        if due is not None:
-            left = due - (self._clock.now_ns() if now is None else now)
-        elif not elsewhere:
+            if view is not _clear:
+                _, inherited, elsewhere = view
+                if inherited is not None and (due is None or inherited < due):
+                    due = inherited
+                if elsewhere:
+                    now = self._clock.now_ns() if now is None else now
+                    nearest = now + min(when - clock.now_ns() for clock, when in elsewhere)
+                    due = nearest if due is None else min(due, nearest)
+        if due is None:
             return None
-        else:
-            left = None
-        if elsewhere:
-            nearest = min(when - clock.now_ns() for clock, when in elsewhere)
-            left = nearest if left is None else min(left, nearest)
-        if left is not None and left <= 0:
-            _settle(self)
-            return self._left()
-        return left
+        left = due - (self._clock.now_ns() if now is None else now)
+        if left > 0:
+            return left
+        _settle(self)
+        return self._left()
 
-    def _inherit(self, stamp: object, known: dict[Node, View]) -> View | None:
+    def _inherit(self, clear: View, known: dict[Node, View]) -> View | None:
         """Rebuild the view from the parents'. Return None if one is requested or out of date."""
-        clock = self._clock
-        due = None
-        elsewhere: Deadlines = ()
+        view = clear
         for parent in self._parents:
             if not parent._shared:
                 parent._shared = True  # invariant 4
+            if not parent._live:
+                continue
             if parent._fate:
                 if parent._left() is None:  # closed; and see invariant 5
                     continue
                 return None
-            nearest = parent._deadline
-            others: Deadlines = ()
+            own, above = parent._deadline, clear
             if parent._parents:
-                seen, inherited, others = known.get(parent) or parent._view
-                if seen is not stamp:
+                above = known.get(parent) or parent._view
+                if above[0] is not clear[0]:
                     return None
-                if inherited is not None and (nearest is None or inherited < nearest):
-                    nearest = inherited
-            if others or (nearest is not None and parent._clock is not clock):
-                due, elsewhere = _merge(
-                    clock, (clock, due), (parent._clock, nearest), *elsewhere, *others
-                )
-            elif nearest is not None and (due is None or nearest < due):
-                due = nearest
-        view = self._view = (stamp, due, elsewhere)
+            if own is None and above is clear:
+                continue
+            if view is clear and parent._clock is self._clock and (own is None or above is clear):
+                view = above if own is None else (clear[0], own, ())
+            else:
+                view = _merge(self._clock, view, parent._clock, own, above)
+        self._view = view
         return view
 
     def _request(self) -> Request | None:
@@ -171,18 +172,46 @@ class Node:
                     found.append(parent)
 
 
-def _merge(own: Clock, *deadlines: tuple[Clock, int | None]) -> tuple[int | None, Deadlines]:
-    """The nearest deadline on the clock `own`, and the nearest on each other clock."""
+def _merge(clock: Clock, view: View, parents_clock: Clock, own: int | None, above: View) -> View:
+    """Add a parent's `own` deadline, and its view `above`, to the `view` of a token on `clock`."""
     nearest: dict[int, tuple[Clock, int]] = {}  # by id: a clock need not be hashable
-    for clock, due in deadlines:
-        if due is not None and (id(clock) not in nearest or due < nearest[id(clock)][1]):
-            nearest[id(clock)] = (clock, due)
-    return nearest.pop(id(own), (own, None))[1], tuple(nearest.values())
+    near = (clock, view[1]), (parents_clock, own), (parents_clock, above[1])
+    for each, due in (*near, *view[2], *above[2]):
+        if due is not None and (id(each) not in nearest or due < nearest[id(each)][1]):
+            nearest[id(each)] = (each, due)
+    return view[0], nearest.pop(id(clock), (clock, None))[1], tuple(nearest.values())
+
+
+def unless_open(answer: T) -> Callable[[Callable[[N], T]], Callable[[N], T]]:
+    """Decorate a read, so that it gives `answer` at once while the view shows an open token.
+
+    A decorator and not a method, since one more call would nearly double the cost of a check.
+    """
+
+    def decorate(read: Callable[[N], T]) -> Callable[[N], T]:
+        @wraps(read)
+        def shortcut(self: N) -> T:
+            if not self._live:
+                return answer
+            stamp, due, elsewhere = self._view
+            if (stamp is _clear[0] or not self._parents) and not (
+                self._fate or elsewhere or _probes
+            ):
+                own = self._deadline
+                if own is not None and (due is None or own < due):
+                    due = own
+                if due is None or self._clock.now_ns() < due:
+                    return answer
+            return read(self)
+
+        return shortcut
+
+    return decorate
 
 
 def _settle(target: Node) -> View:
     """Give `target` and its ancestors, top down, each its earliest request or a fresh view."""
-    stamp = _stamp
+    clear = _clear
     readings: dict[int, int] = {}
 
     def now(clock: Clock) -> int:
@@ -193,7 +222,7 @@ def _settle(target: Node) -> View:
 
     def holds(node: Node, view: View) -> bool:
         seen, due, elsewhere = view
-        if seen is not stamp or (due is not None and due <= now(node._clock)):
+        if seen is not clear[0] or (due is not None and due <= now(node._clock)):
             return False
         return not any(when <= now(clock) for clock, when in elsewhere)
 
@@ -211,7 +240,7 @@ def _settle(target: Node) -> View:
             if unknown := [each for each in parents if each not in known and not each._fate]:
                 stack += unknown  # invariant 2
                 continue
-            view = node._inherit(stamp, known)
+            view = node._inherit(clear, known)
             for parent in parents:
                 request = parent._request()
                 if request is not None and (earliest is None or request.precedes(earliest)):

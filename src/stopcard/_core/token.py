@@ -9,7 +9,7 @@ from . import clock as clocks
 from .changes import cancel, close
 from .durations import MILLISECOND, SECOND, least, optional_ns, show
 from .errors import stop_for
-from .node import Node
+from .node import Node, unless_open
 from .registration import Registration, require_plain_callable, run_callbacks
 from .wait import Wait
 from .watch import unwatch, watch
@@ -31,15 +31,17 @@ class CancellationToken(Node):
 
     __slots__ = ()
 
+    @unless_open(None)
     def check(self) -> None:
         """Raise `Cancelled` if the token is requested."""
-        if self._live and self._left(None, True) == 0:
+        if self._left(None, True) == 0:
             raise stop_for(self)
 
     @property
+    @unless_open(False)
     def requested(self) -> bool:
         """Whether a stop has been asked for, here or in an ancestor, or a deadline has passed."""
-        return self._live and self._left(None, True) == 0
+        return self._left(None, True) == 0
 
     @property
     def reason(self) -> object | None:

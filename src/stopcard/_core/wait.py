@@ -7,7 +7,7 @@ from _weakref import ref
 from .._typing import TYPE_CHECKING
 from .clock import SYSTEM
 from .durations import block_seconds, least
-from .tasks import running_task
+from .tasks import adapters, running_task
 from .tasks.task import Task
 from .timers import Bell
 from .watch import unwatch, watch
@@ -114,7 +114,9 @@ class Wait:
 
 
 def require_task() -> Task:
-    task = running_task()
-    if task is None:
+    native = running_task()
+    if native is None:
         raise RuntimeError("stopcard's async waits must be awaited in an asyncio or trio task")
+    task = adapters[type(native)]()
+    task.attach(native)
     return task

@@ -6,13 +6,12 @@ from contextvars import ContextVar
 
 from .._core import hooks
 from .._core.errors import stop_for
-from .._core.tasks import running_task
+from .._core.tasks import adapters, running_task
 from .._core.token import NEVER, joined, require_token
 from .._typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
-    from contextvars import Token
     from typing import Any
 
     from .._core.node import Node
@@ -23,57 +22,44 @@ if TYPE_CHECKING:
 class Scope:
     """Makes `token` current from construction until `leave`. Every kind of block uses one.
 
-    `token` must already follow `outer`'s, unless the scope `shields`.
+    `token` must already follow `outer`'s, unless the scope is a shield's.
     """
 
-    __slots__ = (
-        "_undo",
-        "boundary",  # the innermost boundary that `token` follows, kept for the layer above
-        "committed",  # a commit has completed inside, so the exit check is skipped
-        "dropped",  # lapsed for good, whatever becomes of the token
-        "lapsed",  # ended unrequested: tasks that still have it fall back to `outer`
-        "outer",
-        "task",
-        "token",
-    )
+    # Most scopes never change these, and defaults cost nothing to set up.
+    task: Task | None = None
+    lapsed = False  # ended unrequested: tasks that still have it fall back to `outer`
+    dropped = False  # lapsed for good, whatever becomes of the token
+    committed = False  # a commit has completed inside, so the exit check is skipped
 
     def __init__(
-        self,
-        token: CancellationToken,
-        outer: Scope,
-        boundary: Any,
-        private: bool,
-        interrupts: bool = True,
-        shields: bool = False,
+        self, token: CancellationToken, outer: Scope, boundary: Any, private: bool, armed: bool
     ) -> None:
         self.token = token
         self.outer = outer
-        self.boundary = boundary
-        self.committed = self.lapsed = self.dropped = False
-        self.task: Task | None = running_task()
-        if self.task is not None:
-            self.task.enter(token, outer.task, interrupts, shields, private)
-        self._undo: Token[Scope] | None = _innermost.set(self)
+        self.boundary = boundary  # the innermost one that `token` follows, for the layer above
+        if (native := running_task()) is not None:
+            self.task = task = adapters[type(native)]()
+            task.enter(native, token, outer.task, private, armed)
+        self._undo: Any = _innermost.set(self)
 
     def leave(
-        self, error: BaseException | None, now: int | None = None, check: bool = False
+        self, error: BaseException | None, now: int | None, check: bool
     ) -> BaseException | None:
         """End the scope, and return what is leaving it.
 
         That is `error`, or a `Cancelled` in place of this scope's interrupt or, with `check`, of a
         normal exit. `lapsed` then says whether the token was open.
         """
-        undo, self._undo = self._undo, None
         try:
-            if undo is None or _get() is not self:
-                raise ValueError
-            _innermost.reset(undo)  # a `ValueError` too, in another context than the entry's
-        except ValueError:
-            return self._leave_out_of_order(error, undo)
-        if self.task is not None:
-            task, self.task = self.task, None
+            _innermost.reset(self._undo if _get() is self else None)  # type: ignore[arg-type]
+        except (TypeError, ValueError):  # not the innermost, or not the context it was entered in
+            return self._leave_out_of_order(error)
+        self._undo = None
+        if (task := self.task) is not None:
+            self.task = None
             error = task.leave(self.token, error)
-        check = check and error is None and not self.committed
+        if error is not None or self.committed:
+            check = False
         if self.token._left(now, check) != 0:
             self.lapsed = True
         elif check:
@@ -86,10 +72,8 @@ class Scope:
         if (task := self.task) is not None:
             task.token = NEVER
 
-    def _leave_out_of_order(
-        self, error: BaseException | None, undo: Token[Scope] | None
-    ) -> BaseException | None:
-        chain = list(_get().chain())
+    def _leave_out_of_order(self, error: BaseException | None) -> BaseException | None:
+        chain, undo = list(_get().chain()), self._undo
         here = self in chain
         # Give up the scopes inside too, so that none of them stops anything later.
         for scope in chain[: chain.index(self) + 1] if here else [self]:
@@ -117,7 +101,7 @@ class Scope:
 
 
 OUTSIDE = object.__new__(Scope)
-OUTSIDE.token, OUTSIDE.lapsed, OUTSIDE.task, OUTSIDE.boundary = NEVER, False, None, None
+OUTSIDE.token, OUTSIDE.boundary = NEVER, None
 
 _innermost = ContextVar("stopcard.scope", default=OUTSIDE)
 _get = _innermost.get
@@ -137,7 +121,10 @@ def current_token() -> CancellationToken:
 
 def check() -> None:
     """Raise `Cancelled` if the current token is requested."""
-    current_scope().token.check()
+    scope = _get()
+    token = (current_scope() if scope.lapsed else scope).token
+    if token._live:
+        token.check()
 
 
 def with_current(token: CancellationToken | None) -> CancellationToken:
@@ -149,9 +136,7 @@ def with_current(token: CancellationToken | None) -> CancellationToken:
 def own_task() -> Task | None:
     """The innermost scope's hold on the calling task, if the scope was entered in that task."""
     held = current_scope().task
-    if held is None or (running := running_task()) is None or running.native is not held.native:
-        return None
-    return held
+    return held if held is not None and held.native is running_task() else None
 
 
 def _on_raised(token: Node) -> None:

@@ -36,7 +36,7 @@ class scope:  # noqa: N801
         token = joined(self._given, outer.token)
         token.check()
         private = token is not self._given and token is not outer.token
-        self._scope = Scope(token, outer, outer.boundary, private)
+        self._scope = Scope(token, outer, outer.boundary, private, True)
         return token
 
     def __exit__(
@@ -48,7 +48,7 @@ class scope:  # noqa: N801
         ended, self._scope = self._scope, None
         if ended is None:
             raise RuntimeError("this scope is not open")
-        leaving = ended.leave(error)
+        leaving = ended.leave(error, None, False)
         token, around = ended.token, ended.outer.token
         if ended.lapsed and token is not self._given and token is not around:
             retire(token, (around,))  # for the child tasks that are waiting on it

@@ -26,15 +26,17 @@ def open_shield(grace: int | None, beside: Node) -> Scope:
     if grace is not None:
         expire_in(token, grace, token._clock.now_ns())
     outer = current_scope()
-    opened = Scope(token, outer, None, private=True, shields=True)
-    if opened.task and any(each.task and each.task.interrupts for each in outer.chain()):
-        opened.task.hold_off()
+    opened = Scope(token, outer, None, private=True, armed=True)
+    if opened.task is not None:
+        opened.task.shields = True
+        if any(each.task and each.task.interrupts for each in outer.chain()):
+            opened.task.hold_off()
     return opened
 
 
 def leave_shield(opened: Scope, error: BaseException | None) -> bool:
     """End such a scope. Return whether its own grace is what stopped the block."""
-    leaving = opened.leave(error)
+    leaving = opened.leave(error, None, False)
     if opened.lapsed:
         close(opened.token)
     if leaving is None:

@@ -45,9 +45,12 @@ class as_cancellation:  # noqa: N801
         self._errors = errors
         self._abort = abort
         self._given = None if token is None else require_token(token, "token")
+        self._token: CancellationToken | None = None
 
     def __enter__(self) -> CancellationToken:
-        token = self._token = with_current(self._given)
+        if self._token is not None:
+            raise RuntimeError("this block is open already: call as_cancellation() for each one")
+        token = with_current(self._given)
         token.check()
         self._registration: Registration | None = None
         if self._abort is not None:
@@ -55,6 +58,7 @@ class as_cancellation:  # noqa: N801
             if token._left() == 0:  # an abort that comes before the call may do nothing to it
                 self._registration.__exit__()
                 raise stop_for(token)
+        self._token = token
         return token
 
     def __exit__(
@@ -63,16 +67,15 @@ class as_cancellation:  # noqa: N801
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        token, self._token = self._token, None
+        assert token is not None
         aborted = False
         if self._registration is not None:
             with self._registration as registration:
                 aborted = not registration.unregister()
-        if (
-            aborted
-            if error is None
-            else isinstance(error, self._errors) and self._token._left() == 0
-        ):
-            raise stop_for(self._token) from error
+        suspect = aborted if error is None else isinstance(error, self._errors)
+        if suspect and token._left() == 0:
+            raise stop_for(token) from error
 
 
 def _in_this_process(abort: Callable[[], object]) -> Callable[[], object]:

@@ -32,7 +32,7 @@ class Step:
             token = CancellationToken((token,))
             expire_in(token, self._idle, token._clock.now_ns())
         private = token is not self._given and token is not outer.token
-        self._scope = Scope(token, outer, outer.boundary, private)
+        self._scope = Scope(token, outer, outer.boundary, private, True)
         self._wait = None
         if self._scope.task is not None and (clock := token.clock) is not SYSTEM:
             self._wait = Wait(token, clock, done=NEVER)  # only so that the clock can count it
@@ -48,7 +48,7 @@ class Step:
         if self._wait is not None:
             self._wait.clock._resumed(self._wait)
         ended = self._scope
-        leaving = ended.leave(error)
+        leaving = ended.leave(error, None, False)
         if self._idle is not None:
             if ended.lapsed:
                 set_deadline(ended.token, None)  # a generator may have kept the token

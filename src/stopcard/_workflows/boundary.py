@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from types import CoroutineType
 
-from .._core import changes
+from .._core.changes import expire_in, retire, set_parents
 from .._core.errors import stop_absorbed, stop_for, without_stops
 from .._core.source import abandon
 from .._core.token import NEVER, CancellationToken, require_token
 from .._scopes.current import Scope, current_scope
 from .._typing import TYPE_CHECKING, TypeVar
+from .arguments import require_bool, require_name
 from .listeners import listeners, publish
 from .report import SUCCESS, StopKind, StopReport
 
@@ -36,23 +37,22 @@ _new = object.__new__
 class Boundary:
     """One token, one scope and one journal of stages. It is entered once."""
 
-    __slots__ = (
-        "__weakref__",
-        "_allowance",
-        "_around",  # the tokens of the scopes that it was made and entered in
-        "_caller",
-        "_commits",  # not empty once a commit has begun; the first entry is that commit
-        "_deadline",
-        "_ended",
-        "_interrupt",
-        "_journal",
-        "_limits",  # the tokens of open stages that have a share of their own
-        "_name",
-        "_report",
-        "_scope",
-        "_started",
-        "_token",
-    )
+    # Most boundaries never change these, and defaults cost nothing to set up.
+    _around: tuple[Node, ...] = ()  # the tokens of the scopes that it was made and entered in
+    _caller = _deadline = NEVER
+    _name: str | None = None
+    _interrupt = True
+    _commit: str | None = None  # its name, once one has begun
+
+    # From entry until exit.
+    _scope: Scope | None = None
+
+    # What the report is made from, when somebody wants it.
+    _ended: int | None = None
+    _kind: StopKind | None = None
+    _entries = 0
+    _value: object = None
+    _report: StopReport[Any] | None = None
 
     def __init__(
         self,
@@ -63,36 +63,28 @@ class Boundary:
         name: str | None,
         interrupt: bool,
     ) -> None:
-        if name is not None and not isinstance(name, str):
-            raise TypeError(f"name must be a string or None, not {name!r}")
-        if interrupt is not True and interrupt is not False:
-            raise TypeError(f"interrupt must be True or False, not {interrupt!r}")
-        around = current_scope().token
-        self._around: tuple[Node, ...] = () if around is NEVER else (around,)
-        parents: tuple[Node, ...] = self._around
+        if name is not None:
+            self._name = name if type(name) is str else require_name(name)
+        if interrupt is not True:
+            self._interrupt = require_bool(interrupt, "interrupt")
+        parents: tuple[Node, ...] = ()
+        if (around := current_scope().token) is not NEVER:
+            parents = self._around = (around,)
         if deadline is not NEVER:
-            parents = (require_token(deadline, "deadline"), *parents)
+            self._deadline = require_token(deadline, "deadline")
+            parents = (deadline, *parents)
         if caller is not NEVER:
-            parents = (require_token(caller, "caller"), *parents)
+            self._caller = require_token(caller, "caller")
+            parents = (caller,) + parents  # noqa: RUF005
         self._token = token = CancellationToken(parents, clock)
         self._started = now = token._clock.now_ns()
-        if allowance is not None:
-            changes.expire_in(token, allowance, now)
         self._allowance = allowance
-        self._caller = caller
-        self._deadline = deadline
-        self._name = name
-        self._interrupt = interrupt
         self._journal: Journal = []
-        self._limits: dict[Node, None] = {}
-        self._commits: list[object] = []
-        self._scope: Scope | None = None
-        self._ended: int | None = None
-        self._report: StopReport[Any] | None = None
+        if allowance is not None:
+            expire_in(token, allowance, now)
 
     def _run(self, operation: Callable[[A], T], argument: A, what: str) -> StopReport[T]:
         self._open()
-        value = None
         try:
             self._token.check()
             value = operation(argument)
@@ -100,10 +92,12 @@ class Boundary:
                 CoroutineType.close(value)  # type: ignore[arg-type]
                 raise TypeError(f"{what} is async: await the _async form of this call")
         except BaseException as error:
-            if (report := self._close(error, None)) is None:
+            if not self._close(error):
                 raise
-            return report
-        return self._close(None, value)  # type: ignore[return-value]
+        else:
+            self._value = value
+            self._close(None)
+        return self._get_report()
 
     async def _run_async(
         self, operation: Callable[[A], Awaitable[T]], argument: A, what: str
@@ -117,12 +111,13 @@ class Boundary:
                     f"{what} must be async here, but it returned {type(awaitable).__name__}: "
                     "use the form of this call without _async"
                 )
-            value = await awaitable
+            self._value = await awaitable
         except BaseException as error:
-            if (report := self._close(error, None)) is None:
+            if not self._close(error):
                 raise
-            return report
-        return self._close(None, value)  # type: ignore[return-value]
+        else:
+            self._close(None)
+        return self._get_report()
 
     def _open(self) -> None:
         if self._scope is not None or self._ended is not None:
@@ -141,43 +136,53 @@ class Boundary:
             raise RuntimeError("a budget cannot be entered inside one of its own stages or scopes")
         self._around += (around,)
         if token._left() != 0:
-            changes.set_parents(token, (*token._parents, around))
+            set_parents(token, (*token._parents, around))
 
-    def _close(self, error: BaseException | None, value: object) -> StopReport[Any] | None:
-        """Return the report, or None to let `error` go on. Raise anything else that must."""
-        scope, token = self._scope, self._token
-        assert scope is not None
+    def _close(self, error: BaseException | None) -> bool:
+        """Return True if there is a report, or False to let `error` go on. Raise anything else."""
+        scope: Scope = self._scope  # type: ignore[assignment]
         self._scope = None
-        now = token._clock.now_ns()
+        now = self._token._clock.now_ns()
         leaving = scope.leave(error, now, True)
-        report = self._report  # if it was released
-        if report is None:
+        if self._kind is not None:  # it was released
+            if leaving is None and self._kind is SUCCESS:
+                if self._value is not None:
+                    self._report = None
+                return True
+            return self._take_stop(error, leaving or stop_for(self._token), scope, now)
+        if leaving is not None:
             self._ended = now
-        elif leaving is None:
-            if report:
-                return report._with_value(value)
-            leaving = stop_for(token)
-        if leaving is None or isinstance(leaving, GeneratorExit):
+            return self._take_stop(error, leaving, scope, now)
+        if scope.lapsed:
+            retire(self._token, self._around)
+        self._conclude(SUCCESS, now)
+        return True
+
+    def _take_stop(
+        self, error: BaseException | None, leaving: BaseException, scope: Scope, now: int
+    ) -> bool:
+        token = self._token
+        if isinstance(leaving, GeneratorExit):
             if scope.lapsed:
-                changes.retire(token, self._around)
-            return None if leaving else self._publish(SUCCESS, value, None, now)
+                retire(token, self._around)
+            return False
         rest = without_stops(leaving, token)
         if rest is not None:
             abandon(token, rest)
             scope.lapsed = scope.dropped  # else child tasks keep the token, now requested
             if rest is error:
-                return None
+                return False
             if rest is not leaving:
                 stop_absorbed()
             raise rest from rest.__cause__
-        if report is None:
-            report = self._publish(self._observe(now), None, token.reason, now)
-        if report or report.kind is StopKind.LINKED_REQUESTED:
+        if self._kind is None:
+            self._conclude(self._observe(now), now)
+        if self._kind in (SUCCESS, StopKind.LINKED_REQUESTED):  # the stop is not this boundary's
             if leaving is error and not isinstance(error, BaseExceptionGroup):
-                return None
+                return False
             raise stop_for(token)
         stop_absorbed()
-        return report
+        return True
 
     def _release(self) -> None:
         if self._ended is not None:
@@ -185,50 +190,49 @@ class Boundary:
         scope, token = self._scope, self._token
         if scope is None:
             raise RuntimeError("a budget can be released only while it is running")
-        self._ended = now = token._clock.now_ns()
+        now = token._clock.now_ns()
         late = token._left(now) == 0 and not scope.committed
-        inside = list(current_scope().chain())
         scope.drop()
         if late:
+            inside = list(current_scope().chain())
             for inner in inside[: inside.index(scope)] if scope in inside else ():
                 if inner.token._left() == 0 and inner.token._request() is token._request():
                     inner.drop()  # it would go on raising the same stop
-            self._publish(self._observe(now), None, token.reason, now)
         else:
-            changes.retire(token, self._around)
-            self._publish(SUCCESS, None, None, now)
+            retire(token, self._around)
+        self._conclude(self._observe(now) if late else SUCCESS, now)
 
     def _observe(self, now: int) -> StopKind:
-        if self._commits:  # neither can have stopped anything
+        if self._commit is not None:  # neither can have stopped anything
             return StopKind.LINKED_REQUESTED
         expired = self._allowance is not None and now - self._started >= self._allowance
         # `now` was read a moment before the token was, so the token may know better.
         expired = expired or self._token._ran_out() or self._deadline._left() == 0
         return _KINDS[self._caller._left() == 0, expired]
 
-    def _publish(self, kind: StopKind, value: object, reason: object, now: int) -> StopReport[Any]:
+    def _conclude(self, kind: StopKind, now: int) -> None:
+        self._ended = now
+        self._entries = len(self._journal)
+        self._kind = kind
+        if listeners:
+            publish(self._get_report())
+
+    def _get_report(self) -> StopReport[Any]:
+        if self._report is not None:
+            return self._report
         report: StopReport[Any] = _new(StopReport)
-        report._kind = kind
-        report._value = value
-        report._reason = reason
+        if self._kind is SUCCESS:
+            report._value, report._reason = self._value, None
+        else:
+            report._value, report._reason = None, self._token.reason
+        report._kind = self._kind  # type: ignore[assignment]
         report._name = self._name
         report._caller = self._caller
         report._allowance = self._allowance
         report._started = self._started
-        report._ended = now
+        report._ended = self._ended  # type: ignore[assignment]
         report._journal = self._journal
-        report._entries = len(self._journal)
+        report._entries = self._entries
         report._stages = None
         self._report = report
-        if listeners:
-            publish(report)
         return report
-
-
-def require_callable(function: object, name: str) -> None:
-    if not callable(function):
-        hint = ""
-        if type(function) is CoroutineType:
-            function.close()
-            hint = ": pass the async function itself, without calling it"
-        raise TypeError(f"{name} must be callable, not {function!r}{hint}")

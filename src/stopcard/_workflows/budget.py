@@ -8,8 +8,10 @@ from .._core.durations import SECOND, positive_ns, show, to_ns
 from .._core.errors import Cancelled
 from .._core.token import NEVER
 from .._typing import TYPE_CHECKING, TypeVar, overload
-from .boundary import Boundary, require_callable
+from .arguments import require_callable
+from .boundary import Boundary
 from .commit import Commit
+from .report import SUCCESS
 from .stage import Stage
 
 if TYPE_CHECKING:
@@ -44,8 +46,6 @@ class DeadlineBudget(Boundary):
     Raises `ValueError` unless `total` is positive and finite, and `RuntimeError` if it is run or
     entered twice.
     """
-
-    __slots__ = ()
 
     def __init__(
         self,
@@ -98,7 +98,7 @@ class DeadlineBudget(Boundary):
     @property
     def report(self) -> StopReport[Any] | None:
         """The report, once the budget has ended. None before that, and after an error."""
-        return self._report
+        return None if self._kind is None else self._get_report()
 
     def run(self, workflow: Callable[[Self], T]) -> StopReport[T]:
         """Run `workflow(budget)` as `observe` would. Raises `TypeError` for an async workflow."""
@@ -174,14 +174,16 @@ class DeadlineBudget(Boundary):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        report = self._close(error, None)
-        if report is not None:
-            report.unwrap()
+        if self._close(error) and self._kind is not SUCCESS:
+            try:
+                self._get_report().unwrap()
+            except BaseException as outcome:
+                raise outcome from error  # which shows where the work was
 
     def __repr__(self) -> str:
         name = "" if self._name is None else f" {self._name!r}"
         times = f"{show(self.remaining)} of {show((self._allowance or 0) / SECOND)} left"
-        state = "" if self._report is None else f", {self._report.kind}"
+        state = "" if self._kind is None else f", {self._kind}"
         return f"<DeadlineBudget{name} {times}{state}>"
 
     def _spent(self) -> int:

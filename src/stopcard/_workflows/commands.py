@@ -9,7 +9,8 @@ from .._core.clock import Clock
 from .._core.durations import SECOND, positive_ns, to_ns
 from .._core.token import NEVER
 from .._typing import TYPE_CHECKING, Generic, TypeVar
-from .boundary import Boundary, require_callable
+from .arguments import require_callable, require_name
+from .boundary import Boundary
 
 if TYPE_CHECKING:
     from collections.abc import Awaitable, Callable, Mapping
@@ -49,12 +50,10 @@ class Command(Generic[T_co]):
         operation: Callable[[CancellationToken], T_co],
         timeout: Duration | None = None,
     ) -> None:
-        if not isinstance(name, str):
-            raise TypeError(f"name must be a string, not {name!r}")
         require_callable(operation, "operation")
         if timeout is not None and timeout == timeout:  # NaN only falls through
             to_ns(timeout, "timeout")
-        self.name = name
+        self.name = require_name(name)
         self.operation = operation
         self.timeout = timeout
 

@@ -10,6 +10,7 @@ from .._core.errors import DeadlineExceeded, stop_for
 from .._scopes.current import OUTSIDE, current_scope
 from .._scopes.shield import leave_shield, open_shield
 from .._typing import TYPE_CHECKING
+from .arguments import require_name
 from .stage import outcome_of, reach_budget
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from .boundary import Boundary
     from .records import Began, Outcome
 
-_hold_lock = allocate_lock()
+_lock = allocate_lock()
 
 
 class Commit:
@@ -30,10 +31,8 @@ class Commit:
     __slots__ = ("_around", "_began", "_budget", "_grace", "_held", "_name", "_scope")
 
     def __init__(self, budget: Boundary, name: str, grace: Duration | None) -> None:
-        if not isinstance(name, str):
-            raise TypeError(f"name must be a string, not {name!r}")
         self._budget = budget
-        self._name = name
+        self._name = require_name(name)
         self._grace = optional_ns(grace, "grace")
         if self._grace is not None and self._grace <= 0:
             raise ValueError(f"grace must be positive, or None for no limit, not {grace!r}")
@@ -41,20 +40,20 @@ class Commit:
     def __enter__(self) -> CancellationToken:
         budget = self._budget
         base = reach_budget(budget, current_scope().token)
-        if not budget._commits:
+        if budget._commit is None:
             base.check()
-        budget._commits.append(claim := object())
-        if budget._commits[0] is not claim:
-            budget._commits.remove(claim)
-            raise RuntimeError("a budget has one point of no return, and commit() was used already")
+        with _lock:
+            if budget._commit is not None:
+                raise RuntimeError("a budget has one point of no return: commit() was used already")
+            budget._commit = self._name
         while not _disarm(budget, base):
             if base._left() == 0:
-                budget._commits.remove(claim)
+                budget._commit = None
                 raise stop_for(base)
         self._around = {*current_scope().chain(), *(budget._scope or OUTSIDE).chain()}
         self._held = [task for scope in self._around if (task := scope.task) is not None]
         _hold(self._held, +1)
-        self._began: Began = (self._name, budget._token._clock.now_ns(), self._grace)
+        self._began: Began = (self._name, budget._token._clock.now_ns(), self._grace, None)
         budget._journal.append(self._began)
         self._scope = open_shield(self._grace, budget._token)
         return self._scope.token
@@ -96,7 +95,8 @@ def _disarm(budget: Boundary, base: CancellationToken) -> bool:
     left = base._left(now)
     if left == 0:
         return False
-    deadlines = [(each, each._deadline) for each in (token, *budget._limits.copy())]
+    owned = [token, *(entry[3] for entry in budget._journal.copy() if len(entry) == 4)]
+    deadlines = [(each, each._deadline) for each in owned if each and each._deadline is not None]
     for each, _ in deadlines:
         if each._left() != 0:
             changes.set_deadline(each, None)
@@ -113,7 +113,7 @@ def _disarm(budget: Boundary, base: CancellationToken) -> bool:
 def _hold(tasks: list[Task], change: int) -> None:
     """The commit may be in a child task, which an interrupt of a task further out would cancel."""
     for task in tasks:
-        with _hold_lock:
+        with _lock:
             task.held += change
         if not task.held and (token := task.token) is not None and token._left() == 0:
             task.wake()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from .._core.token import NEVER
 from .._typing import TYPE_CHECKING, TypeVar
-from .boundary import Boundary, require_callable
+from .arguments import require_callable
+from .boundary import Boundary
 
 if TYPE_CHECKING:
     from collections.abc import Awaitable, Callable

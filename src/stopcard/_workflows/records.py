@@ -11,10 +11,12 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
     from typing import Literal, NamedTuple
 
+    from .._core.node import Node
+
     Outcome = Literal["completed", "timed-out", "stopped", "failed", "running"]
 
     # A boundary's journal only grows, so threads share it and a report can be a view of its start.
-    Began = tuple[str, int, int | None]  # name, time, share
+    Began = tuple[str, int, int | None, Node | None]  # name, time, share, its own token
     Ended = tuple[Began, int, Outcome]
     Journal = list[Began | Ended]
 
@@ -44,7 +46,7 @@ def read_journal(
     endings = {id(entry[0]): entry for entry in journal if type(entry[0]) is tuple}
     records = []
     for entry in journal:
-        name, began, given = entry
+        name, began, given = entry[:3]
         if isinstance(name, str):
             _, until, outcome = endings.get(id(entry), (None, ended, "running"))
             start, spent = (began - started) / SECOND, max(0, until - began) / SECOND

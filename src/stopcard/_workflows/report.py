@@ -153,11 +153,6 @@ class StopReport(Generic[T_co]):
             text += f", after stage {self.stages[-1].name!r}"
         return text
 
-    def _with_value(self, value: object) -> StopReport[Any]:
-        copy = StopReport(self._kind, value, self._reason, self._name, self.elapsed, self.stages)
-        copy._allowance = self._allowance
-        return copy
-
     def _fields(self) -> tuple[Any, ...]:
         return self._kind, self._value, self._reason, self._name, self.elapsed, self.stages
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from .._core import changes
-from .._core.durations import SECOND, show, to_ns
+from .._core.changes import expire_in, set_deadline
+from .._core.durations import SECOND, least, show, to_ns
 from .._core.errors import DeadlineExceeded, stop_for, take_stops, without_stops
 from .._core.token import CancellationToken, joined
 from .._scopes.current import Scope, current_scope
 from .._typing import TYPE_CHECKING, overload
+from .arguments import require_bool, require_name
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
@@ -21,21 +22,17 @@ if TYPE_CHECKING:
     RequiredStage = AbstractContextManager[CancellationToken, None]
     OptionalStage = AbstractContextManager[CancellationToken, bool]
 
+NO_RESERVE = 0  # the very object that the default is, which needs no checking
+
 
 class Stage:
     """One `with` block. Without `budget` it belongs to the innermost boundary, if there is one."""
 
-    __slots__ = (
-        "_base",  # the token of the budget, or of the stage around
-        "_began",
-        "_boundary",
-        "_clock",
-        "_limit",
-        "_name",
-        "_optional",
-        "_reserve",
-        "_scope",
-    )
+    # Most stages never change these, and defaults cost nothing to set up.
+    _limit: int | None = None
+    _reserve = 0
+    _optional = False
+    _scope: Scope | None = None
 
     def __init__(
         self,
@@ -45,25 +42,20 @@ class Stage:
         reserve: Duration,
         optional: bool,
     ) -> None:
-        if not isinstance(name, str):
-            raise TypeError(f"name must be a string, not {name!r}")
-        if optional is not False and optional is not True:
-            raise TypeError(f"optional must be True or False, not {optional!r}")
         self._boundary = budget
-        self._name = name
-        self._limit = None if limit is None else to_ns(limit, "limit")
-        self._reserve = 0 if type(reserve) is int and not reserve else _reserve_ns(reserve)
-        self._optional = optional
-        self._scope: Scope | None = None
+        self._name = name if type(name) is str else require_name(name)
+        if limit is not None:
+            self._limit = to_ns(limit, "limit")
+        if reserve is not NO_RESERVE:
+            self._reserve = _reserve_ns(reserve)
+        if optional is not False:
+            self._optional = require_bool(optional, "optional")
 
     def __enter__(self) -> CancellationToken:
         if self._scope is not None:
-            raise RuntimeError(
-                f"stage {self._name!r} was entered before: call stage() for each block"
-            )
+            raise RuntimeError(f"{self._title()} was entered before: call stage() for each block")
         outer = current_scope()
-        base, boundary = outer.token, self._boundary
-        follows = outer.boundary
+        base, follows, boundary = outer.token, outer.boundary, self._boundary
         if boundary is None:
             boundary = self._boundary = follows or _boundary_beyond_shield(outer)
         elif boundary is not follows:
@@ -73,29 +65,31 @@ class Stage:
         share = base._left(now if base._clock is clock else None, True)
         if share == 0:
             raise stop_for(base)
-        token = base
-        own = self._limit
-        if self._reserve and share is not None and (own is None or share - self._reserve < own):
-            own = share - self._reserve
-        if own is not None and (boundary is None or not boundary._commits):
-            if own <= 0 and not self._optional:
-                raise DeadlineExceeded(self._explain_no_share(share))
+        own, token = self._limit, None
+        if self._reserve and share is not None:
+            own = least(own, share - self._reserve)
+        if own is not None and (boundary is None or boundary._commit is None):
+            if own <= 0:
+                if not self._optional:
+                    raise DeadlineExceeded(self._explain_no_share(share))
+                own = 0
             if share is None or own < share:
-                share = max(own, 0)
+                share = own
             token = CancellationToken((base,))
             token._clock = clock
-            changes.expire_in(token, own, now)
-            if boundary is not None:
-                boundary._limits[token] = None
-                if boundary._commits:  # begun meanwhile, in another thread
-                    changes.set_deadline(token, None)
-        self._base, self._clock = base, clock
-        self._began: Began = (self._name, now, share)
-        interrupts = True
+            expire_in(token, own, now)
+        self._base = base  # the token of the budget, or of the stage around
+        self._clock = clock
+        self._began: Began = (self._name, now, share, token)
         if boundary is not None:
             boundary._journal.append(self._began)
-            interrupts = boundary._interrupt
-        self._scope = Scope(token, outer, follows, token is not base, interrupts)
+        armed = boundary is None or boundary._interrupt
+        if token is None:
+            self._scope = Scope(base, outer, follows, False, armed)
+            return base
+        if boundary is not None and boundary._commit is not None:  # begun meanwhile, elsewhere
+            set_deadline(token, None)
+        self._scope = Scope(token, outer, follows, own != 0, armed)
         return token
 
     def __exit__(
@@ -104,16 +98,13 @@ class Stage:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
-        scope, boundary, base = self._scope, self._boundary, self._base
-        assert scope is not None
-        token, now = scope.token, self._clock.now_ns()
-        check = boundary is None or not boundary._commits
+        scope: Scope = self._scope  # type: ignore[assignment]
+        token, base, boundary = scope.token, self._base, self._boundary
+        now = self._clock.now_ns()
+        check = boundary is None or boundary._commit is None
         leaving = scope.leave(error, now if token._clock is self._clock else None, check)
-        if token is not base:
-            if scope.lapsed:
-                changes.set_deadline(token, None)  # from now on it follows the budget
-            if boundary is not None:
-                del boundary._limits[token]
+        if token is not base and scope.lapsed:
+            set_deadline(token, None)  # from now on it follows the budget
         outcome = "completed" if leaving is None else self._judge(leaving, token)
         if boundary is not None:
             boundary._journal.append((self._began, now, outcome))
@@ -139,7 +130,7 @@ class Stage:
         return f"stage {self._name!r}" + ("" if budget is None else f" of {budget!r}")
 
     def _explain_expiry(self, now: int) -> str:
-        _, began, share = self._began
+        _, began, share, _ = self._began
         given, spent = show((share or 0) / SECOND), show((now - began) / SECOND)
         return f"{self._title()} ran out of time: it was given {given} and spent {spent}"
 

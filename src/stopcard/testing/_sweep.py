@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from .. import CancellationSource, observe, observe_async
 from .._core import hooks
 from .._scopes.current import own_task
-from .._workflows.boundary import require_callable
+from .._workflows.arguments import require_callable
 
 if TYPE_CHECKING:
     from collections.abc import Awaitable, Callable, Generator, Iterator

@@ -8,31 +8,56 @@ from ..._typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import Any
 
     from .task import Task
 
-
-def _load_trio() -> Task | None:
-    global _in_trio
-    from .trio import running_task as _in_trio
-
-    return _in_trio()
+    Adapters = dict[type, type[Task]]
+else:
+    Adapters = dict
 
 
-def _load_asyncio() -> Task | None:
-    global _in_asyncio
-    from .asyncio import running_task as _in_asyncio
-
-    return _in_asyncio()
-
-
-_in_trio: Callable[[], Task | None] = _load_trio
-_in_asyncio: Callable[[], Task | None] = _load_asyncio
-
-
-def running_task() -> Task | None:
-    """A new handle on the task that is calling, or None outside any."""
+def running_task() -> Any:
+    """The framework's own object for the task that is calling, or None outside any."""
     # Trio first: in guest mode it sees an asyncio loop too.
-    if "trio" in modules and (task := _in_trio()) is not None:
+    if "trio" in modules and (task := _trio_task()) is not None:
         return task
-    return _in_asyncio() if "asyncio" in modules else None
+    if "asyncio" in modules and (loop := _asyncio_loop()) is not None:
+        return _asyncio_task(loop)
+    return None
+
+
+def _load_trio() -> object:
+    global _trio_task
+    from .trio import running_task as _trio_task
+
+    return _trio_task()
+
+
+def _load_asyncio() -> object:
+    global _asyncio_loop, _asyncio_task
+    import asyncio
+
+    _asyncio_task = asyncio.current_task
+    _asyncio_loop = asyncio._get_running_loop
+    return _asyncio_loop()
+
+
+_trio_task: Callable[[], object] = _load_trio
+_asyncio_loop: Callable[[], object] = _load_asyncio
+_asyncio_task: Callable[[Any], object]
+
+
+class _Adapters(Adapters):
+    def __missing__(self, kind: type) -> type[Task]:
+        if hasattr(kind, "get_loop"):
+            from .asyncio import AsyncioTask
+
+            return self.setdefault(kind, AsyncioTask)
+        from .trio import TrioTask
+
+        return self.setdefault(kind, TrioTask)
+
+
+adapters = _Adapters()
+"""The adapter for each type of task."""

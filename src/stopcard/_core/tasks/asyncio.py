@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 from _thread import _local
-from asyncio import CancelledError, _get_running_loop, current_task, sleep
+from asyncio import CancelledError, sleep
 from contextvars import Context
 from time import monotonic_ns
 from weakref import ref
 
 from ..._typing import TYPE_CHECKING
+from ..clock import SYSTEM
 from ..durations import SECOND, block_seconds
 from ..errors import Cancelled, stop_for
 from .asyncio_cancels import (
@@ -30,47 +31,50 @@ if TYPE_CHECKING:
     from ..node import Node
 
 
-def running_task() -> AsyncioTask | None:
-    loop = _get_running_loop()
-    if loop is None or (native := current_task(loop)) is None:
-        return None
-    task = AsyncioTask()
-    task.loop, task.native = loop, native
-    return task
-
-
 class AsyncioTask(Task):
-    __slots__ = ("alarm", "baseline", "idle_cancels", "loop", "timer")
-
     interrupts_once = True
-    loop: asyncio.AbstractEventLoop
-    native: asyncio.Task[object]
-    idle_cancels: int
 
-    def open(self) -> None:
-        self.baseline = self.native.cancelling()  # the cancels that were under way before
-        self.alarm: _Alarm | None = None
-        self.timer: asyncio.TimerHandle | None = None
+    native: asyncio.Task[object]
+    baseline: int  # the cancels that were under way at entry
+    alarm: dict[AsyncioTask, int] | None = None
+    timer: asyncio.TimerHandle | None = None
+    idle_cancels = 0
+
+    def open(self, native: asyncio.Task[object], private: Node | None) -> bool:
+        self.native = native
+        self.baseline = native.cancelling()
+        if private is None or (due := private._deadline) is None:
+            return private is not None
+        if private._clock is not SYSTEM:
+            return False
+        alarm = _thread_state.alarm()
+        if alarm is None or alarm.loop is not native.get_loop() or alarm.due > due:
+            alarm = _Alarm(native.get_loop(), due)
+        self.alarm = tasks = alarm.tasks
+        tasks[self] = due
+        return True
 
     def close(self, token: Node, error: BaseException | None) -> BaseException | None:
         if self.alarm is not None:
-            self.alarm.tasks.pop(self, None)
+            self.alarm.pop(self, None)
             if self.timer is not None:
                 self.timer.cancel()
+        if error is None and not self.interrupts:
+            return None
         task = self.native
-        if self.interrupts:
-            for _ in range(self.interrupts):
-                task.uncancel()
+        for _ in range(self.interrupts):
+            task.uncancel()
         if error is None:
             return None
         if sys.version_info < (3, 13) and task.cancelling() > self.baseline:
-            take_back_leaked_cancels(task, error, self.interrupts and self.idle_cancels)
+            take_back_leaked_cancels(task, error, self.idle_cancels)
         if task.cancelling() > self.baseline and not anyio_will_cancel_again(task, error, token):
-            # Somebody else has cancelled too, and goes first. They may be inside an outer scope.
-            if self.interrupts and self.outer is not None:
+            # Somebody else has cancelled too, and goes first. They may be inside an outer scope,
+            # whose stop must then come again.
+            error = hidden_cancellation(error, token) or error
+            if self.outer is not None and (self.interrupts or isinstance(error, CancelledError)):
                 self.outer.interrupt_again()
-            return hidden_cancellation(error, token) or error
-        if self.interrupts and isinstance(error, CancelledError):
+        elif self.interrupts and isinstance(error, CancelledError):
             return stop_for(token)
         return error
 
@@ -99,23 +103,15 @@ class AsyncioTask(Task):
 
     def call_soon(self, callback: Callable[[], object]) -> bool:
         try:
-            self.loop.call_soon_threadsafe(callback)  # which also wakes the loop for a signal
+            self.native.get_loop().call_soon_threadsafe(callback)  # wakes it for a signal too
         except RuntimeError:
             return False
-        return True
-
-    def wake_at(self, due: int) -> bool:
-        alarm = _thread_state.alarm()
-        if alarm is None or alarm.loop is not self.loop or alarm.due > due:
-            alarm = _Alarm(self.loop, due)
-        alarm.tasks[self] = due
-        self.alarm = alarm
         return True
 
     def ring_at(self, due: int) -> None:
         # The loop's own clock may be coarser than ours, so its timers can be early.
         if (left := due - monotonic_ns()) > 0:
-            self.timer = self.loop.call_later(block_seconds(left), self.ring_at, due)
+            self.timer = self.native.get_loop().call_later(block_seconds(left), self.ring_at, due)
         else:
             self.deliver()
 
@@ -141,8 +137,8 @@ class _Alarm:
 
     def ring(self) -> None:
         self.loop = None
-        tasks, self.tasks = self.tasks, {}
-        for task, due in tasks.items():
+        while self.tasks:
+            task, due = self.tasks.popitem()
             task.ring_at(due)
 
 
@@ -155,20 +151,21 @@ _thread_state = _ThreadState()
 
 
 class _Parking:
-    __slots__ = ("future", "task")
+    __slots__ = ("future", "loop", "task")
 
     def __init__(self, task: AsyncioTask) -> None:
         self.task = task
-        self.future = task.loop.create_future()
+        self.loop = task.native.get_loop()
+        self.future = self.loop.create_future()
 
     async def wait(self, seconds: float | None) -> None:
-        timer = None if seconds is None else self.task.loop.call_later(seconds, self.wake)
+        timer = None if seconds is None else self.loop.call_later(seconds, self.wake)
         try:
             await self.future
         finally:
             if timer is not None:
                 timer.cancel()
-        self.future = self.task.loop.create_future()
+        self.future = self.loop.create_future()
 
     def wake(self) -> None:
         if not self.future.done():

@@ -78,10 +78,14 @@ def take_back_leaked_cancels(task: Task[object], error: BaseException, idle: int
     if _is_ours(error) and _cancellation_before(error) is None:
         for _ in range(idle):  # the group's failure was handled earlier
             task.uncancel()
+    if isinstance(error, BaseExceptionGroup):
+        for member in error.exceptions:  # that of a group further in
+            take_back_leaked_cancels(task, member, 0)
     for frame, _ in walk_tb(error.__traceback__):
         if frame.f_code is TaskGroup.__aexit__.__code__ and frame.f_locals.get("et") is None:
             group = frame.f_locals.get("self")
-            if getattr(group, "_parent_cancel_requested", False):
+            ours = getattr(group, "_parent_task", None) in (task, None)
+            if ours and getattr(group, "_parent_cancel_requested", False):
                 group._parent_cancel_requested = False  # type: ignore[union-attr]
                 task.uncancel()
 

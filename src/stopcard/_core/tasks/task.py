@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ..._typing import TYPE_CHECKING
-from ..clock import SYSTEM
 from ..watch import unwatch, watch
 
 if TYPE_CHECKING:
@@ -33,78 +32,63 @@ class Task:
     `wake` may be called from another thread.
     """
 
-    __slots__ = (
-        "armed",  # whether this scope's token interrupts
-        "held",  # by this many commits in child tasks, which an interrupt would cancel
-        "inner",
-        "interrupts",  # how many this scope has taken
-        "native",
-        "outer",
-        "shields",
-        "spent",
-        "token",  # None once left
-        "watched",
-    )
-
     parked: ClassVar[dict[int, Callable[[], Wait | None]]] = {}
     """By task id, the stopcard wait that it is in. Weakly, since a closed loop abandons tasks."""
 
     interrupts_once: ClassVar[bool]
-    native: Any
-    armed: bool
+
+    native: Any  # the framework's own object
+    token: Node | None  # None once left
+
+    # Most holds never change these, and defaults cost nothing to set up.
+    outer: Task | None = None
+    inner: Task | None = None
+    watched: tuple[Node, ...] = ()
+    armed = True  # whether this scope's token interrupts
+    shields = False
+    spent = False
+    interrupts = 0  # how many this scope has taken
+    held = 0  # by this many commits in child tasks, which an interrupt would cancel
 
     def enter(
-        self, token: Node, outer: Task | None, armed: bool, shields: bool, private: bool
+        self, native: object, token: Node, outer: Task | None, private: bool, armed: bool
     ) -> None:
-        """Begin to interrupt for `token`.
+        """Begin to interrupt for `token`, which the caller has checked.
 
         A `private` token is requested only by its parents and by the deadline that it has now.
         """
+        self.token = token
         covered = None
-        if outer is not None:
-            if outer.native is self.native:
-                outer.inner = self
-                if outer.armed and not shields:
-                    covered = outer.token  # whoever hears of its request finds this scope too
-            else:
-                outer = None  # a child task inherits checks, not interrupts
-        self.token: Node | None = token
-        self.outer: Task | None = outer
-        self.inner: Task | None = None
-        self.armed = armed
-        self.shields = shields
-        self.spent = False
-        self.interrupts = self.held = 0
-        self.watched: tuple[Node, ...] = ()
-        self.open()
-        if not armed or token is covered:
+        if outer is not None and outer.native is native:  # a child task inherits no interrupts
+            self.outer, outer.inner = outer, self
+            if outer.armed:
+                covered = outer.token  # whoever hears of its request finds this scope too
+        if not armed:
+            self.armed = False
+            self.open(native, None)
             return
-        sources: tuple[Node, ...] = (token,)
-        if private and (
-            token._deadline is None or (token._clock is SYSTEM and self.wake_at(token._deadline))
-        ):
-            sources = token._parents
-        for source in sources:
+        for source in token._parents if self.open(native, token if private else None) else (token,):
             if source is not covered:
                 self.watched += (source,)
                 watch(source, self)
-        if (self.watched or token._fate) and token._left() == 0:
-            self.wake()
+                if source._live and source._left() == 0:
+                    self.wake()
 
     def leave(self, token: Node, error: BaseException | None) -> BaseException | None:
         """Let go of the task. Return `error`, with this scope's interrupt as `token`'s stop."""
-        outer = self.outer
         self.token = None
-        for source in self.watched:
-            unwatch(source, self)
-        if outer is not None:
-            outer.inner = self.inner
+        if self.watched:
+            for source in self.watched:
+                unwatch(source, self)
+        outer = self.outer
+        if outer is None:
+            return self.close(token, error)
+        outer.inner = self.inner
         error = self.close(token, error)
-        if outer is not None:
-            if not self.interrupts_once and self.interrupts:
-                outer.interrupt_again()
-            elif self.shields:
-                outer.recheck()
+        if self.interrupts and not self.interrupts_once:
+            outer.interrupt_again()
+        elif self.shields:
+            outer.recheck()
         return error
 
     def wake(self) -> None:
@@ -169,7 +153,12 @@ class Task:
 
     # What an adapter provides.
 
-    def open(self) -> None:
+    def attach(self, native: Any) -> None:
+        """Make this a handle on the calling task."""
+        self.native = native
+
+    def open(self, native: Any, private: Node | None) -> bool:
+        """Attach, and begin a hold. Return whether the deadline of `private` is taken care of."""
         raise NotImplementedError
 
     def close(self, token: Node, error: BaseException | None) -> BaseException | None:
@@ -188,10 +177,6 @@ class Task:
     async def pause(self, seconds: float) -> None:
         """The framework's own sleep."""
         raise NotImplementedError
-
-    def wake_at(self, due: int) -> bool:
-        """Call `deliver` at a system time, if the framework can do so more cheaply than a timer."""
-        return False
 
     def has_result(self) -> bool:
         """Whether an interrupt now would replace something that the task is about to receive."""

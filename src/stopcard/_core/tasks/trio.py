@@ -17,26 +17,24 @@ if TYPE_CHECKING:
 _maybe_in_task: Callable[[], bool] = getattr(trio.lowlevel, "in_trio_task", lambda: True)
 
 
-def running_task() -> TrioTask | None:
-    if not _maybe_in_task():
-        return None
-    task = TrioTask()
+def running_task() -> trio.lowlevel.Task | None:
     try:
-        task.native = trio.lowlevel.current_task()
+        return trio.lowlevel.current_task() if _maybe_in_task() else None
     except RuntimeError:
         return None
-    task.run = trio.lowlevel.current_trio_token()
-    return task
 
 
 class TrioTask(Task):
-    __slots__ = ("cancel_scope", "run")
-
     interrupts_once = False
-    run: trio.lowlevel.TrioToken
 
-    def open(self) -> None:
+    def attach(self, native: object) -> None:
+        self.native = native
+        self.run = trio.lowlevel.current_trio_token()
+
+    def open(self, native: object, private: Node | None) -> bool:
+        self.attach(native)
         self.cancel_scope = trio.CancelScope().__enter__()
+        return private is not None and private._deadline is None
 
     def close(self, token: Node, error: BaseException | None) -> BaseException | None:
         kind, traceback = (None, None) if error is None else (type(error), error.__traceback__)

@@ -1,0 +1,251 @@
+"""The other public features, each beside the nearest thing without stopcard."""
+
+import asyncio
+import contextlib
+import sys
+import threading
+import time
+from concurrent.futures import Future
+
+import cancelscope
+import trio
+
+import stopcard
+from stopcard import CancellationSource, Cancelled, DeadlineBudget
+from stopcard.testing import ManualClock, sweep
+from tests.benchmarks.peers import HOUR, inside
+from tests.benchmarks.timing import looped, race, row, show, statement, table
+
+
+def in_budget(function):
+    return inside(lambda: DeadlineBudget(HOUR), looped(function))
+
+
+def in_cancelscope(function):
+    return inside(lambda: cancelscope.move_on_after(HOUR), looped(function))
+
+
+def guarding(items):
+    yield in_budget(lambda: sum(stopcard.guard(range(items))))
+    yield "cancelscope", in_cancelscope(lambda: sum(cancelscope.guard(range(items))))
+
+
+def guarding_with_idle():
+    def theirs():
+        for _ in range(1000):
+            with cancelscope.move_on_after(5):
+                pass
+
+    yield in_budget(lambda: sum(stopcard.guard(range(1000), idle=5)))
+    yield "a cancelscope for each", in_cancelscope(theirs)
+
+
+def guarding_a_stream():
+    async def stream():
+        for item in range(1000):
+            yield item
+
+    async def ours():
+        async for _ in stopcard.guard(stream(), idle=5):
+            pass
+
+    async def theirs():
+        items = stream()
+        for _ in range(1001):
+            async with asyncio.timeout(5):
+                await anext(items, None)
+        await asyncio.sleep(0)  # so that the loop drops the cancelled timers
+
+    yield looped(ours)
+    yield "`asyncio.timeout` for each", looped(theirs)
+
+
+def entering(ours, theirs):
+    def block(make):
+        with make():
+            pass
+
+    yield in_budget(lambda: block(ours))
+    yield "cancelscope", in_cancelscope(lambda: block(theirs))
+
+
+def registering():
+    token, other = CancellationSource().token, cancelscope.CancelScope()
+    yield statement("token.register(int).unregister()", token=token)
+    yield "cancelscope", statement("other.on_cancel(int)()", other=other)
+
+
+def sleeping():
+    yield in_budget(lambda: stopcard.sleep(0))
+    yield "cancelscope", in_cancelscope(lambda: cancelscope.sleep(0))
+
+
+def a_finished_future():
+    future = Future()
+    future.set_result(1)
+    yield in_budget(lambda: stopcard.result_of(future))
+    yield "`future.result()`", looped(lambda: future.result())
+
+
+def awaiting(make):
+    token = CancellationSource().token
+
+    async def ours():
+        await stopcard.result_of_async(make(), token)
+
+    async def theirs():
+        await asyncio.wait_for(make(), 5)
+
+    yield looped(ours)
+    yield "`asyncio.wait_for`", looped(theirs)
+
+
+def next_turn():
+    loop = asyncio.get_running_loop()
+    future = loop.create_future()
+    loop.call_soon(future.set_result, None)
+    return future
+
+
+def on_trio():
+    async def ours():
+        with DeadlineBudget(5):
+            await trio.lowlevel.checkpoint()
+
+    async def theirs():
+        with trio.fail_after(5):
+            await trio.lowlevel.checkpoint()
+
+    yield looped(ours, trio.run)
+    yield "`trio.fail_after`", looped(theirs, trio.run)
+
+
+def stopping():
+    def ours():
+        source = CancellationSource()
+        stopcard.observe(lambda token: (source.cancel(), token.check()), caller=source.token)
+
+    def theirs():
+        with cancelscope.CancelScope() as scope:
+            scope.cancel()
+            cancelscope.checkpoint()
+
+    yield looped(ours)
+    yield "cancelscope", looped(theirs)
+
+
+def interrupting():
+    async def ours():
+        source = CancellationSource()
+        with contextlib.suppress(Cancelled), stopcard.scope(source.token):
+            source.cancel()
+            await asyncio.Future()
+
+    async def theirs():
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0):
+                await asyncio.Future()
+
+    yield looped(ours)
+    yield "`asyncio.timeout(0)`", looped(theirs)
+
+
+def checking_amid_cancels(others_have_children):
+    token = CancellationSource(timeout=HOUR).token
+    for _ in range(10):
+        token = CancellationSource(token).token
+
+    def cancel_another():
+        other = CancellationSource()
+        if others_have_children:
+            CancellationSource(other.token).token.check()
+        other.cancel()
+
+    yield looped(lambda: (cancel_another(), token.check()))
+    yield "the cancel alone", looped(lambda: (cancel_another(), None))
+
+
+def checking_in_threads():
+    token = CancellationSource(timeout=HOUR).token
+
+    def check(count):
+        own = CancellationSource(token).token
+        for _ in range(count * 10_000):
+            own.check()
+
+    def contender(threads):
+        def run(count):
+            workers = [threading.Thread(target=check, args=(count,)) for _ in range(threads)]
+            start = time.perf_counter()
+            for action in (threading.Thread.start, threading.Thread.join):
+                for worker in workers:
+                    action(worker)
+            return time.perf_counter() - start
+
+        return run
+
+    yield contender(2)
+    yield "one thread", contender(1)
+
+
+def manual_timers(timers):
+    def run():
+        clock = ManualClock()
+        for number in range(timers):
+            clock.call_at(number, int)
+        clock.advance(1)
+
+    yield looped(run)
+
+
+def backing_off():
+    def run():
+        token = CancellationSource(clock=ManualClock(auto_advance=True)).token
+        for attempt in range(12):
+            stopcard.sleep(2**attempt, token)
+
+    yield looped(run)
+
+
+def sweeping(checks):
+    yield looped(lambda: list(sweep(lambda token: [token.check() for _ in range(checks)])))
+
+
+GIL = "with the GIL" if getattr(sys, "_is_gil_enabled", lambda: True)() else "free-threaded"
+WORK = {
+    "`guard`, 10 items": guarding(10),
+    "`guard`, 10,000 items": guarding(10_000),
+    "`guard` with `idle`, 1,000 items": guarding_with_idle(),
+    "async `guard` with `idle`, 1,000 items": guarding_a_stream(),
+    "`scope`": entering(
+        lambda t=CancellationSource().token: stopcard.scope(t), cancelscope.CancelScope
+    ),  # noqa: B008
+    "`shield(1)`": entering(
+        lambda: stopcard.shield(1), lambda: cancelscope.move_on_after(1, shield=True)
+    ),
+    "register and unregister": registering(),
+    "`sleep(0)`": sleeping(),
+    "`result_of` a finished future": a_finished_future(),
+    "`result_of_async` a future, for one turn": awaiting(next_turn),
+    "`result_of_async` a coroutine, for one turn": awaiting(lambda: asyncio.sleep(0)),
+    "a budget around a trio checkpoint": on_trio(),
+    "cancel, check, and a report": stopping(),
+    "cancel, and an interrupted await": interrupting(),
+    "cancel another source; check 10 deep": checking_amid_cancels(False),
+    "the same, where the other has a child": checking_amid_cancels(True),
+    f"10,000 timed checks in each of two threads, {GIL}": checking_in_threads(),
+    "`ManualClock`, 10 timers": manual_timers(10),
+    "`ManualClock`, 10,000 timers": manual_timers(10_000),
+    "`auto_advance` through an hour of backoff": backing_off(),
+    "`sweep`, 10 checkpoints": sweeping(10),
+    "`sweep`, 300 checkpoints": sweeping(300),
+}
+
+
+def main():
+    table("Other features", "work", "stopcard", "beside", "its cost", "times as fast")
+    for label, (ours, *others) in WORK.items():
+        times = race({"stopcard": ours, **dict(others)})
+        mine = times.pop("stopcard")
+        beside = [(peer, show(time), f"{time / mine:.2f}") for peer, time in times.items()]
+        row(label, show(mine), *(beside[0] if beside else ("", "", "")))
