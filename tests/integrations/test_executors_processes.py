@@ -261,6 +261,7 @@ def test_second_ctrl_c_kills_workers_that_ignore_their_token(tmp_path):
         child.ctrl_c()
         assert child.finish() == (-signal.SIGINT, [])
     assert not any(map(alive, pids))
+    assert "Exception in thread" not in child.errors
 
 
 @pytest.mark.parametrize("kind", ["threads", *METHODS])

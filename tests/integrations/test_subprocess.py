@@ -159,6 +159,19 @@ def test_ctrl_c_terminates_the_group_and_a_second_one_kills_it(tmp_path):
     assert not alive(pid)
 
 
+def test_ctrl_c_while_the_child_starts_does_not_lose_it(tmp_path):
+    source = """
+        from stopcard.integrations.subprocess import run
+        def interrupt_parent():
+            say(os.getpid())
+            os.kill(os.getppid(), signal.SIGINT)
+        run(["sleep", "1000"], preexec_fn=interrupt_parent)
+    """
+    with program(tmp_path, source) as child:
+        status, (pid,) = child.finish()
+    assert (status, alive(pid)) == (-signal.SIGINT, False)
+
+
 @pytest.mark.parametrize(
     ("name", "value", "error"),
     [

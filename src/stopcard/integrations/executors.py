@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from contextvars import Context, copy_context
@@ -13,9 +14,10 @@ from typing import Any, ParamSpec, TypeVar
 
 from stopcard import Cancelled, current_token
 
+from ._ctrl_c import ctrl_c_deferred
 from ._pools import worker
 from ._pools.job import Job, in_thread
-from ._pools.parent import Crew, ctrl_c_deferred
+from ._pools.parent import Crew
 from ._pools.roster import Roster, wait_out
 from ._pools.to_thread import to_thread
 
@@ -30,18 +32,26 @@ class _Pool(futures.Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """As in the standard pool. Ctrl-C during the wait stops the jobs, and waits for them."""
+        roster = self._roster
+        roster.closed = True
         if cancel_futures:
-            for job in self._roster.unfinished():
+            for job in roster.unfinished():
                 job.cancel()
-        shutdown = partial(super().shutdown, wait, cancel_futures=cancel_futures)
         try:
-            wait_out([self._roster], shutdown)
-        except KeyboardInterrupt:
-            if wait:
-                self._roster.join()
+            # Not in `Thread.join`: before 3.13, Ctrl-C there makes it take the thread for dead.
+            if wait and threading.current_thread() is threading.main_thread():
+                wait_out([roster])
+        except BaseException:
+            wait = all(job.done() for job in roster.unfinished())
             raise
-        if wait:
-            self._roster.join()
+        finally:
+            try:
+                super().shutdown(wait, cancel_futures=cancel_futures)
+                if wait:
+                    roster.join()
+            except KeyboardInterrupt:
+                roster.give_up()
+                raise
 
     def __exit__(
         self,

@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from stopcard import current_token
 
+from ._ctrl_c import ctrl_c_deferred
 from ._grace import grace_seconds
 
 __all__ = ["run"]
@@ -50,12 +51,12 @@ def run(
         raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
     token = current_token()
     token.check()
-    # In two steps, so that the child is known even if Ctrl-C lands while it starts.
-    process: Popen[Any] = Popen.__new__(Popen)
+    process: Popen[Any] | None = None
     pipes = _Pipes()
     try:
-        Popen.__init__(process, args, **options)
-        pipes.attach(process, input)
+        with ctrl_c_deferred():
+            process = Popen(args, **options)
+            pipes.attach(process, input)
         for _ in pipes.pump(math.inf if timeout is None else timeout):
             if not pipes.busy and process.poll() is not None:
                 break
@@ -63,8 +64,9 @@ def run(
         else:
             raise TimeoutExpired(process.args, timeout or 0)
     except BaseException as error:
-        if getattr(process, "pid", None) is not None and process.returncode is None:
-            _end_group(process, pipes, seconds)
+        if process is None:
+            raise
+        _end_group(process, pipes, seconds)
         if isinstance(error, TimeoutExpired):  # bytes even in text mode, as in the standard one
             error.output = pipes.received(process.stdout) or None
             error.stderr = pipes.received(process.stderr) or None

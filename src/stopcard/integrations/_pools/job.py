@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
@@ -34,7 +35,7 @@ class Job(Future[T]):
     def follow(self, inner: Future[T]) -> None:
         """Take the outcome of `inner`, or cancel it if this job ends first."""
         pending = [inner]  # a future keeps its callbacks, and these two would form a cycle
-        self.add_done_callback(lambda _: pending.pop().cancel())
+        self.add_done_callback(lambda _: _withdraw(pending.pop()))
         inner.add_done_callback(self._copy)
         self.on_stop(self._refuse_soon)
 
@@ -86,6 +87,12 @@ class Job(Future[T]):
         elif not self.done():
             with suppress(InvalidStateError):
                 self.set_result(inner.result())
+
+
+def _withdraw(inner: Future[Any]) -> None:
+    if inner.cancel() and sys.version_info < (3, 12):
+        # A process pool that breaks fails cancelled futures too, and dies of the error halfway.
+        vars(inner)["set_exception"] = lambda _: None
 
 
 def in_thread(

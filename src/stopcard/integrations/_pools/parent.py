@@ -10,7 +10,6 @@ from contextlib import contextmanager, nullcontext, suppress
 from contextvars import Context
 from multiprocessing import Pipe
 from time import monotonic_ns
-from types import FrameType
 from typing import Any
 
 from stopcard import Cancelled
@@ -113,23 +112,6 @@ class _Worker:
     def _nudge(self) -> None:
         with suppress(OSError):
             self._ours.nudges.send_bytes(b"")
-
-
-@contextmanager
-def ctrl_c_deferred() -> Iterator[None]:
-    """Halfway through `submit`, Ctrl-C would leave workers that the pool never dismisses."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    frames: list[FrameType | None] = []
-    signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        for frame in frames:
-            handler(signal.SIGINT, frame)
 
 
 @contextmanager

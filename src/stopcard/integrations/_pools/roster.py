@@ -25,6 +25,7 @@ class Roster:
 
     def __init__(self) -> None:
         self.jobs: dict[int, Job[Any]] = {}
+        self.closed = False
         self.given_up = False
         self._numbers = count()
         self._stop = CancellationSource()
@@ -34,6 +35,8 @@ class Roster:
 
     def submit(self, enqueue: Callable[[int, Job[T]], futures.Future[T]]) -> Job[T]:
         """Make a job under the current token, which `enqueue` hands to the standard pool."""
+        if self.closed:
+            raise RuntimeError("cannot schedule new futures after shutdown")
         current = current_token()
         current.check()
         submitter, token = self._latest
@@ -65,10 +68,10 @@ class Roster:
         self.given_up = True
 
 
-def wait_out(rosters: Sequence[Roster], wait: Callable[[], object]) -> None:
-    """Call `wait`. Ctrl-C stops the jobs and waits for them or, if they were stopped, gives up."""
+def wait_out(rosters: Sequence[Roster]) -> None:
+    """Wait for the jobs. Ctrl-C stops them and waits again or, if they were stopped, gives up."""
     try:
-        wait()
+        futures.wait([job for roster in rosters for job in roster.unfinished()])
     except KeyboardInterrupt:
         if all(job.token.requested for roster in rosters for job in roster.unfinished()):
             for roster in rosters:
@@ -76,12 +79,8 @@ def wait_out(rosters: Sequence[Roster], wait: Callable[[], object]) -> None:
         else:
             for roster in rosters:
                 roster.stop("KeyboardInterrupt")
-            wait_out(rosters, lambda: _wait_for_jobs(rosters))
+            wait_out(rosters)
         raise
-
-
-def _wait_for_jobs(rosters: Sequence[Roster]) -> None:
-    futures.wait([job for roster in rosters for job in roster.unfinished()])
 
 
 def _at_exit() -> None:
@@ -92,7 +91,7 @@ def _at_exit() -> None:
         for roster in rosters:
             roster.stop("KeyboardInterrupt")
     with suppress(KeyboardInterrupt):  # which would skip the hooks that dismiss the workers
-        wait_out(rosters, lambda: _wait_for_jobs(rosters))
+        wait_out(rosters)
 
 
 def _forget_all() -> None:
