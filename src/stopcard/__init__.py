@@ -25,17 +25,40 @@ from ._core.token import NEVER, CancellationToken
 from ._scopes.current import check, current_token
 from ._scopes.scope import scope
 from ._scopes.shield import shield
+from ._typing import TYPE_CHECKING
 from ._waits.as_cancellation import as_cancellation
 from ._waits.guard import guard
 from ._waits.results import result_of, result_of_async
 from ._waits.sleep import sleep, sleep_async
-from ._workflows.budget import DeadlineBudget
-from ._workflows.commands import Command, Invoker
-from ._workflows.listeners import on_report
-from ._workflows.observe import observe, observe_async
-from ._workflows.records import StageRecord
-from ._workflows.report import StopKind, StopReport
-from ._workflows.stage import stage
+
+if TYPE_CHECKING:
+    from ._workflows.api import (
+        Command,
+        DeadlineBudget,
+        Invoker,
+        StageRecord,
+        StopKind,
+        StopReport,
+        observe,
+        observe_async,
+        on_report,
+        stage,
+    )
+else:
+
+    def __getattr__(name):
+        """Load the workflows on first use: with `enum`, they would double the import time."""
+        if name not in __all__:
+            raise AttributeError(f"module 'stopcard' has no attribute {name!r}")
+        from ._workflows import api
+
+        globals().update({each: getattr(api, each) for each in api.__all__})
+        globals().pop("__getattr__", None)  # which slows every `stopcard.name` down
+        return globals()[name]
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __version__ = "0.1.0"
 

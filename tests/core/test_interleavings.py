@@ -153,7 +153,7 @@ BREAKAGES = {
         ("close twig", "cancel side"),
     ),
     "a watcher does not announce the request that it finds": (
-        ("watch", "_add", "token._left()", "pass"),
+        ("watch", "_add", "token._poll()", "pass"),
         ("cancel side", "register"),
     ),
     "a newcomer trusts the timer of an old link": (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._typing import TYPE_CHECKING
-from .node import invalidate_views
+from .node import STOPPED, invalidate_views
 from .request import TIMED_OUT, Request
 from .watch import connect, deliver, tidy
 
@@ -14,11 +14,11 @@ if TYPE_CHECKING:
 def cancel(token: Node, reason: object, timed_out: bool = False) -> bool:
     """Request the token and tell its watchers. Return whether this call made the request."""
     request = None
-    if token._left() != 0 and not token._fate:
+    if token._poll() is not STOPPED and not token._fate:
         request = Request(token._clock, reason, timed_out)
         token._live = True
         token._fate.append(request)
-    if token._left() == 0 and token._watch:
+    if token._poll() is STOPPED and token._watch:
         deliver(token)
     return request is not None and token._fate[0] is request
 
@@ -64,6 +64,8 @@ def set_deadline(token: Node, due: int | None) -> None:
 
 def set_parents(token: Node, parents: tuple[Node, ...]) -> None:
     """Replace the parents of a token that the caller has just read as open."""
+    for parent in parents:
+        parent._shared = True
     token._parents = parents
     invalidate_views()  # its own view too
     if token._watch:
@@ -84,5 +86,7 @@ def retire(token: Node, parents: tuple[Node, ...]) -> None:
 
 def _refresh(token: Node) -> None:
     tidy(token)
-    if token._left() == 0:  # the timer that was just dropped may have been about to deliver this
+    if (
+        token._poll() is STOPPED
+    ):  # the timer that was just dropped may have been about to deliver this
         deliver(token)

@@ -76,3 +76,9 @@ _timers = TimerThread()
 
 default = SYSTEM
 """The clock of a token that was given none. Only `ManualClock.install` changes it."""
+
+
+def require_clock(clock: object) -> Clock:
+    if not isinstance(clock, Clock):
+        raise TypeError(f"clock must be an instance of stopcard.Clock or None, not {clock!r}")
+    return clock

@@ -65,10 +65,6 @@ def positive_ns(duration: object, name: str) -> int:
     return ns
 
 
-def to_seconds(ns: int | None) -> float | None:
-    return None if ns is None else ns / SECOND
-
-
 def block_seconds(ns: int) -> float:
     """A timeout that no lock or event loop overflows on. A longer wait blocks more than once."""
     return max(0, min(ns, 86_400 * SECOND)) / SECOND

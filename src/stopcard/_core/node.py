@@ -8,15 +8,14 @@ No lock is taken anywhere, so a signal handler or `__del__` may run between any 
    those and passing through it cannot both succeed.
 3. `_view` caches what the ancestors amount to: that none is requested, and their nearest
    deadlines. It holds for as long as its stamp is the current one.
-4. A reader takes the stamp, sets a parent's `_shared`, and then reads the parent. A writer changes
-   the token and then, if it is `_shared`, replaces the stamp. So one always notices the other.
+4. A parent is marked `_shared` before a child reads it, and a reader takes the stamp first. A
+   writer changes the token and then, if it is `_shared`, replaces the stamp. So a view that missed
+   the change does not hold.
 5. Whoever sees a fate replaces the stamp on its writer's behalf. Once one thread has seen a
    request, then, no descendant can read as open.
 """
 
 from __future__ import annotations
-
-from functools import wraps
 
 from .._typing import TYPE_CHECKING, TypeVar
 from . import clock as clocks
@@ -35,6 +34,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 N = TypeVar("N", bound="Node")
+
+STOPPED = -(1 << 256)
+"""What `_poll` returns for a requested token. Compare with `is`."""
 
 _STALE: View = (None, None, ())
 _NO_VIEWS: dict[Node, View] = {}
@@ -64,18 +66,23 @@ class Node:
         "_watch",
     )
 
+    _live: bool
+    _shared: bool
+
     def __init__(self, parents: tuple[Node, ...], clock: Clock | None = None) -> None:
-        distance = None
+        view, nearest, distance = _clear, clocks.default, None
+        for parent in parents:
+            if not parent._shared:
+                parent._shared = True  # invariant 4
+            if parent._live:
+                view = _STALE
+            above = parent._clock_distance
+            if above is not None and (distance is None or above + 1 < distance):
+                nearest, distance = parent._clock, above + 1
         if clock is None:
-            clock = clocks.default
-            for parent in parents:
-                above = parent._clock_distance
-                if above is not None and (distance is None or above + 1 < distance):
-                    clock, distance = parent._clock, above + 1
-        elif isinstance(clock, clocks.Clock):
-            distance = 0
+            clock = nearest
         else:
-            raise TypeError(f"clock must be an instance of stopcard.Clock or None, not {clock!r}")
+            clock, distance = clocks.require_clock(clock), 0
         self._clock: Clock = clock
         self._clock_distance: int | None = distance
         self._deadline: int | None = None
@@ -83,11 +90,11 @@ class Node:
         self._live = True
         self._parents = parents
         self._shared = False
-        self._view = _STALE
+        self._view = view
         self._watch: Watch | None = None
 
-    def _left(self, now: int | None = None, checkpoint: bool = False) -> int | None:
-        """Nanoseconds to the nearest deadline: None without one, and 0 if and only if requested.
+    def _poll(self, now: int | None = None, checkpoint: bool = False) -> int | None:
+        """`STOPPED` if requested. Otherwise the nearest deadline, on this token's clock, or None.
 
         `now` is a reading of this token's clock, for a caller that has one already.
         """
@@ -98,14 +105,14 @@ class Node:
             if self._shared:  # invariant 5
                 invalidate_views()
                 self._shared = False
-            return None if self._fate[0] is None else 0
+            return None if self._fate[0] is None else STOPPED
         due = self._deadline
         if self._parents:
             view = self._view
             if view is not _clear and view[0] is not _clear[0]:
                 view = self._inherit(_clear, _NO_VIEWS) or _settle(self)
                 if self._fate:
-                    return self._left()
+                    return self._poll()
             if view is not _clear:
                 _, inherited, elsewhere = view
                 if inherited is not None and (due is None or inherited < due):
@@ -114,24 +121,23 @@ class Node:
                     now = self._clock.now_ns() if now is None else now
                     nearest = now + min(when - clock.now_ns() for clock, when in elsewhere)
                     due = nearest if due is None else min(due, nearest)
-        if due is None:
-            return None
-        left = due - (self._clock.now_ns() if now is None else now)
-        if left > 0:
-            return left
+        if due is None or (self._clock.now_ns() if now is None else now) < due:
+            return due
         _settle(self)
-        return self._left()
+        return self._poll()
+
+    def _left(self, checkpoint: bool = False) -> int | None:
+        """Nanoseconds to the nearest deadline: None without one, and 0 if and only if requested."""
+        now = self._clock.now_ns()
+        due = self._poll(now, checkpoint)
+        return None if due is None else 0 if due is STOPPED else max(1, due - now)
 
     def _inherit(self, clear: View, known: dict[Node, View]) -> View | None:
         """Rebuild the view from the parents'. Return None if one is requested or out of date."""
         view = clear
         for parent in self._parents:
-            if not parent._shared:
-                parent._shared = True  # invariant 4
-            if not parent._live:
-                continue
             if parent._fate:
-                if parent._left() is None:  # closed; and see invariant 5
+                if parent._poll() is None:  # closed; and see invariant 5
                     continue
                 return None
             own, above = parent._deadline, clear
@@ -189,7 +195,6 @@ def unless_open(answer: T) -> Callable[[Callable[[N], T]], Callable[[N], T]]:
     """
 
     def decorate(read: Callable[[N], T]) -> Callable[[N], T]:
-        @wraps(read)
         def shortcut(self: N) -> T:
             if not self._live:
                 return answer
@@ -204,6 +209,8 @@ def unless_open(answer: T) -> Callable[[Callable[[N], T]], Callable[[N], T]]:
                     return answer
             return read(self)
 
+        for name in ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__"):
+            setattr(shortcut, name, getattr(read, name))  # as `functools.wraps`, but for the import
         return shortcut
 
     return decorate

@@ -6,6 +6,7 @@ from .._typing import TYPE_CHECKING
 from . import changes
 from .durations import SECOND, optional_ns, show, to_ns
 from .errors import DeadlineExceeded, stop_absorbed, take_stops
+from .node import STOPPED
 from .token import CancellationToken, require_token
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class CancellationSource:
         ns = optional_ns(delay, "delay")
         token = self.token
         now = token._clock.now_ns()
-        if token._left(now) == 0 or token._fate:
+        if token._poll(now) is STOPPED or token._fate:
             return
         self._limit = delay
         if ns is not None and ns <= 0:
@@ -72,8 +73,9 @@ class CancellationSource:
 
     def close(self) -> None:
         """Freeze the token as it is: no later request reaches it, or passes through it."""
-        self.token._left()
-        changes.close(self.token)
+        token = self.token
+        token._poll()
+        changes.close(token)
 
     def __enter__(self) -> Self:
         return self

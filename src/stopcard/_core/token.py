@@ -9,7 +9,7 @@ from . import clock as clocks
 from .changes import cancel, close
 from .durations import MILLISECOND, SECOND, least, optional_ns, show
 from .errors import stop_for
-from .node import Node, unless_open
+from .node import STOPPED, Node, unless_open
 from .registration import Registration, require_plain_callable, run_callbacks
 from .wait import Wait
 from .watch import unwatch, watch
@@ -34,26 +34,26 @@ class CancellationToken(Node):
     @unless_open(None)
     def check(self) -> None:
         """Raise `Cancelled` if the token is requested."""
-        if self._left(None, True) == 0:
+        if self._poll(None, True) is STOPPED:
             raise stop_for(self)
 
     @property
     @unless_open(False)
     def requested(self) -> bool:
         """Whether a stop has been asked for, here or in an ancestor, or a deadline has passed."""
-        return self._left(None, True) == 0
+        return self._poll(None, True) is STOPPED
 
     @property
     def reason(self) -> object | None:
         """The reason of the earliest request (`"timed out"` for a deadline), or None."""
-        self._left()
+        self._poll()
         request = self._request()
         return None if request is None else request.reason
 
     @property
     def timed_out(self) -> bool:
         """Whether the earliest request was a deadline."""
-        self._left()
+        self._poll()
         request = self._request()
         return request is not None and request.timed_out
 
@@ -63,7 +63,7 @@ class CancellationToken(Node):
         left = self._left()
         if left == 0 and not self.timed_out:  # a cancel does not move the deadlines
             left = None
-            for token in self._lineage(lambda ancestor: ancestor._left() is not None):
+            for token in self._lineage(lambda ancestor: ancestor._poll() is not None):
                 if (due := token._deadline) is not None:
                     left = least(left, max(0, due - token._clock.now_ns()))
         return None if left is None else left / SECOND
@@ -80,7 +80,7 @@ class CancellationToken(Node):
         gives up. Raises `Cancelled` in place of returning 0, which often means "do not block".
         """
         most = optional_ns(cap, "cap")
-        left = self._left(None, True)
+        left = self._left(checkpoint=True)
         if left == 0:
             raise stop_for(self)
         left = least(left, most)
@@ -97,7 +97,7 @@ class CancellationToken(Node):
         require_plain_callable(callback, "callback")
         registration = Registration(callback, unwatch, self)
         watch(self, registration)
-        if self._left() == 0:
+        if self._poll() is STOPPED:
             unwatch(self, registration)
             run_callbacks((registration,))
         return registration
@@ -107,14 +107,14 @@ class CancellationToken(Node):
         wait = Wait(self, self.clock, optional_ns(timeout, "timeout"))
         if not self.requested:
             wait.block()
-        return self._left() == 0
+        return self._poll() is STOPPED
 
     async def wait_async(self, timeout: Duration | None = None) -> bool:
         """Like `wait`, in an asyncio or trio task."""
         wait = Wait(self, self.clock, optional_ns(timeout, "timeout"))
         if not self.requested:
             await wait.suspend()
-        return self._left() == 0
+        return self._poll() is STOPPED
 
     def __repr__(self) -> str:
         return "NEVER" if self is NEVER else f"<CancellationToken {self._describe()}>"

@@ -7,6 +7,7 @@ from _weakref import ref
 from .._typing import TYPE_CHECKING
 from .clock import SYSTEM
 from .durations import block_seconds, least
+from .node import STOPPED
 from .tasks import adapters, running_task
 from .tasks.task import Task
 from .timers import Bell
@@ -58,7 +59,7 @@ class Wait:
 
     def wake_if_stopped(self) -> None:
         """From the event loop, which spares the task a turn."""
-        if self.token._left() == 0:
+        if self.token._poll() is STOPPED:
             self._parking.wake()
 
     def block(self) -> None:
@@ -87,7 +88,7 @@ class Wait:
     def patience(self) -> int | None:
         """For how many real nanoseconds to block: 0 if the wait is over, None until woken."""
         left = self.token._left()
-        if self.woken or left == 0 or (self.done is not None and self.done._left() == 0):
+        if self.woken or left == 0 or (self.done is not None and self.done._poll() is STOPPED):
             return 0
         if self.until is not None:
             left = least(left, max(0, self.until - self.clock.now_ns()))

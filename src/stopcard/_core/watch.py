@@ -16,7 +16,7 @@ from __future__ import annotations
 
 from .._typing import TYPE_CHECKING
 from .clock import SYSTEM
-from .node import Node
+from .node import STOPPED, Node
 from .registration import Registration, run_callbacks
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class _Timer:
 
     def ring(self) -> None:
         self.rang = True
-        if self.token._left() == 0:
+        if self.token._poll() is STOPPED:
             deliver(self.token, apart=self.token._clock is SYSTEM)
         else:  # postponed, or the clock was early
             tidy(self.token)
@@ -96,7 +96,7 @@ def watch(token: Node, watcher: Registration | Waker) -> None:
 def _add(token: Node, watcher: object, child: Node | None) -> bool:
     """Add a watcher, and return whether the token needs connecting."""
     if token._fate:
-        token._left()  # so that the caller's read of a descendant cannot miss it
+        token._poll()  # so that the caller's read of a descendant cannot miss it
         return False
     watchers = token._watch
     if watchers is None:
@@ -222,7 +222,7 @@ def deliver(token: Node, *, apart: bool = False) -> None:
                 _discard(child._watch.links, watcher)  # type: ignore[union-attr]
                 if child._parents is watcher.parents and child._deadline is None:
                     child._fate.append(node._fate[0])  # no other request could be earlier
-            if (child._fate and child._fate[0] is not None) or child._left() == 0:
+            if (child._fate and child._fate[0] is not None) or child._poll() is STOPPED:
                 reached.append(child)
         if watchers.links or watchers.timers:
             tidy(node)

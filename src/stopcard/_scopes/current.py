@@ -6,6 +6,7 @@ from contextvars import ContextVar
 
 from .._core import hooks
 from .._core.errors import stop_for
+from .._core.node import STOPPED
 from .._core.tasks import adapters, running_task
 from .._core.token import NEVER, joined, require_token
 from .._typing import TYPE_CHECKING
@@ -25,18 +26,25 @@ class Scope:
     `token` must already follow `outer`'s, unless the scope is a shield's.
     """
 
-    # Most scopes never change these, and defaults cost nothing to set up.
-    task: Task | None = None
-    lapsed = False  # ended unrequested: tasks that still have it fall back to `outer`
-    dropped = False  # lapsed for good, whatever becomes of the token
-    committed = False  # a commit has completed inside, so the exit check is skipped
+    __slots__ = (
+        "_undo",
+        "boundary",  # the innermost one that `token` follows, kept for the layer above
+        "committed",  # a commit has completed inside, so the exit check is skipped
+        "dropped",  # lapsed for good, whatever becomes of the token
+        "lapsed",  # ended unrequested: tasks that still have it fall back to `outer`
+        "outer",
+        "task",
+        "token",
+    )
 
     def __init__(
         self, token: CancellationToken, outer: Scope, boundary: Any, private: bool, armed: bool
     ) -> None:
         self.token = token
         self.outer = outer
-        self.boundary = boundary  # the innermost one that `token` follows, for the layer above
+        self.boundary = boundary
+        self.committed = self.dropped = self.lapsed = False
+        self.task: Task | None = None
         if (native := running_task()) is not None:
             self.task = task = adapters[type(native)]()
             task.enter(native, token, outer.task, private, armed)
@@ -60,9 +68,24 @@ class Scope:
             error = task.leave(self.token, error)
         if error is not None or self.committed:
             check = False
-        if self.token._left(now, check) != 0:
+        if self.token._poll(now, check) is not STOPPED:
             self.lapsed = True
         elif check:
+            return stop_for(self.token)
+        return error
+
+    def pass_exit(
+        self, error: BaseException | None, now: int | None, check: bool
+    ) -> BaseException | None:
+        """As `leave`, for a block inside this scope that has borrowed it. The scope stays open."""
+        if _get() is not self and not self.lapsed and current_scope() is not self:
+            return error if isinstance(error, GeneratorExit) else _out_of_order(error)
+        if (
+            check
+            and error is None
+            and not self.committed
+            and self.token._poll(now, True) is STOPPED
+        ):
             return stop_for(self.token)
         return error
 
@@ -84,13 +107,7 @@ class Scope:
                 task.leave(scope.token, None)
         if isinstance(error, GeneratorExit) and not (here and undo):
             return error  # an abandoned generator or coroutine is being collected
-        misuse = RuntimeError(
-            "scopes were left out of order. Usually a generator has yielded inside a scope, stage "
-            "or budget (use guard() to stream), or a block was entered in one task or thread and "
-            "left in another"
-        )
-        misuse.__context__ = error
-        return misuse
+        return _out_of_order(error)
 
     def chain(self) -> Iterator[Scope]:
         """This scope and those around it, innermost first."""
@@ -100,8 +117,19 @@ class Scope:
             scope = scope.outer
 
 
+def _out_of_order(error: BaseException | None) -> RuntimeError:
+    misuse = RuntimeError(
+        "scopes were left out of order. Usually a generator has yielded inside a scope, stage or "
+        "budget (use guard() to stream), or a block was entered in one task or thread and left in "
+        "another"
+    )
+    misuse.__context__ = error
+    return misuse
+
+
 OUTSIDE = object.__new__(Scope)
-OUTSIDE.token, OUTSIDE.boundary = NEVER, None
+OUTSIDE.token, OUTSIDE.boundary, OUTSIDE.task = NEVER, None, None
+OUTSIDE.committed = OUTSIDE.lapsed = False
 
 _innermost = ContextVar("stopcard.scope", default=OUTSIDE)
 _get = _innermost.get

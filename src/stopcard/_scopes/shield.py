@@ -8,6 +8,7 @@ from .._core import log
 from .._core.changes import close, expire_in
 from .._core.durations import SECOND, optional_ns, show
 from .._core.errors import DeadlineExceeded, take_stops
+from .._core.node import STOPPED
 from .._core.token import CancellationToken
 from .._typing import TYPE_CHECKING
 from .current import Scope, current_scope
@@ -86,7 +87,7 @@ class shield:  # noqa: N801
             return False
         problem = f"the shield's grace of {show(max(0, self._grace or 0) / SECOND)} ran out"
         around = current_scope().token
-        if not self._unwinding and around._left() != 0:
+        if not self._unwinding and around._poll() is not STOPPED:
             raise DeadlineExceeded(problem) from error
         log.warning("%s while the work around it was stopping; its block did not finish", problem)
         if not self._unwinding:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from os import getpid
 
 from .._core.errors import stop_for
+from .._core.node import STOPPED
 from .._core.registration import require_plain_callable
 from .._core.token import require_token
 from .._scopes.current import with_current
@@ -55,7 +56,7 @@ class as_cancellation:  # noqa: N801
         self._registration: Registration | None = None
         if self._abort is not None:
             self._registration = token.register(_in_this_process(self._abort))
-            if token._left() == 0:  # an abort that comes before the call may do nothing to it
+            if token._poll() is STOPPED:  # an abort that comes before the call may do nothing to it
                 self._registration.__exit__()
                 raise stop_for(token)
         self._token = token
@@ -74,7 +75,7 @@ class as_cancellation:  # noqa: N801
             with self._registration as registration:
                 aborted = not registration.unregister()
         suspect = aborted if error is None else isinstance(error, self._errors)
-        if suspect and token._left() == 0:
+        if suspect and token._poll() is STOPPED:
             raise stop_for(token) from error
 
 

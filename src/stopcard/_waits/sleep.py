@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from .._core.durations import to_ns
 from .._core.errors import stop_for
+from .._core.node import STOPPED
 from .._core.wait import Wait, require_task
 from .._scopes.current import with_current
 from .._typing import TYPE_CHECKING
@@ -38,5 +39,5 @@ def _begin(delay: Duration, token: CancellationToken | None) -> Wait:
 
 
 def _finish(wait: Wait) -> None:
-    if wait.token._left() == 0:
+    if wait.token._poll() is STOPPED:
         raise stop_for(wait.token)

@@ -6,6 +6,7 @@ from .._core.changes import expire_in, set_deadline
 from .._core.clock import SYSTEM
 from .._core.durations import SECOND, show
 from .._core.errors import DeadlineExceeded, stop_for, take_stops
+from .._core.node import STOPPED
 from .._core.token import NEVER, CancellationToken, joined
 from .._core.wait import Wait
 from .._scopes.current import Scope, current_scope
@@ -55,7 +56,7 @@ class Step:
             elif (
                 leaving is not None and ended.token._ran_out() and take_stops(leaving, ended.token)
             ):
-                if self._base._left() == 0:
+                if self._base._poll() is STOPPED:
                     raise stop_for(self._base)
                 idle = show(max(0, self._idle) / SECOND)
                 raise DeadlineExceeded(f"no item came within the idle limit of {idle}") from leaving

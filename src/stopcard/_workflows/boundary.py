@@ -6,6 +6,7 @@ from types import CoroutineType
 
 from .._core.changes import expire_in, retire, set_parents
 from .._core.errors import stop_absorbed, stop_for, without_stops
+from .._core.node import STOPPED
 from .._core.source import abandon
 from .._core.token import NEVER, CancellationToken, require_token
 from .._scopes.current import Scope, current_scope
@@ -37,22 +38,26 @@ _new = object.__new__
 class Boundary:
     """One token, one scope and one journal of stages. It is entered once."""
 
-    # Most boundaries never change these, and defaults cost nothing to set up.
-    _around: tuple[Node, ...] = ()  # the tokens of the scopes that it was made and entered in
-    _caller = _deadline = NEVER
-    _name: str | None = None
-    _interrupt = True
-    _commit: str | None = None  # its name, once one has begun
+    __slots__ = (
+        "__weakref__",
+        "_allowance",
+        "_around",  # the tokens of the scopes that it was made and entered in
+        "_caller",
+        "_commit",  # its name, once one has begun
+        "_deadline",
+        "_ended",
+        "_entries",  # how much of the journal had been written by then
+        "_interrupt",
+        "_journal",
+        "_kind",
+        "_name",
+        "_report",  # made when somebody wants it
+        "_scope",  # from entry until exit
+        "_started",
+        "_token",
+    )
 
-    # From entry until exit.
-    _scope: Scope | None = None
-
-    # What the report is made from, when somebody wants it.
-    _ended: int | None = None
-    _kind: StopKind | None = None
-    _entries = 0
-    _value: object = None
-    _report: StopReport[Any] | None = None
+    _role = "operation"  # what an error calls the function that it runs
 
     def __init__(
         self,
@@ -63,44 +68,48 @@ class Boundary:
         name: str | None,
         interrupt: bool,
     ) -> None:
-        if name is not None:
-            self._name = name if type(name) is str else require_name(name)
-        if interrupt is not True:
-            self._interrupt = require_bool(interrupt, "interrupt")
-        parents: tuple[Node, ...] = ()
-        if (around := current_scope().token) is not NEVER:
-            parents = self._around = (around,)
+        self._name = name if name is None or type(name) is str else require_name(name)
+        self._interrupt = interrupt is True or require_bool(interrupt, "interrupt")
+        around = current_scope().token
+        parents: tuple[Node, ...] = () if around is NEVER else (around,)
+        self._around = parents
         if deadline is not NEVER:
-            self._deadline = require_token(deadline, "deadline")
-            parents = (deadline, *parents)
+            parents = (require_token(deadline, "deadline"), *parents)
         if caller is not NEVER:
-            self._caller = require_token(caller, "caller")
-            parents = (caller,) + parents  # noqa: RUF005
+            parents = (require_token(caller, "caller"),) + parents  # noqa: RUF005
+        self._caller = caller
+        self._deadline = deadline
         self._token = token = CancellationToken(parents, clock)
         self._started = now = token._clock.now_ns()
         self._allowance = allowance
-        self._journal: Journal = []
         if allowance is not None:
             expire_in(token, allowance, now)
+        self._journal: Journal = []
+        self._commit: str | None = None
+        self._scope: Scope | None = None
+        self._ended: int | None = None
+        self._kind: StopKind | None = None
+        self._report: StopReport[Any] | None = None
 
-    def _run(self, operation: Callable[[A], T], argument: A, what: str) -> StopReport[T]:
+    def _run(self, operation: Callable[[A], T], argument: A, now: int | None) -> StopReport[T]:
+        """`now` is for a caller that has only just made the boundary."""
         self._open()
         try:
-            self._token.check()
+            if self._token._poll(now, True) is STOPPED:
+                raise stop_for(self._token)
             value = operation(argument)
             if type(value) is CoroutineType:
                 CoroutineType.close(value)  # type: ignore[arg-type]
-                raise TypeError(f"{what} is async: await the _async form of this call")
+                raise TypeError(f"{self._role} is async: await the _async form of this call")
         except BaseException as error:
-            if not self._close(error):
+            if not self._close(error, None):
                 raise
-        else:
-            self._value = value
-            self._close(None)
-        return self._get_report()
+            return self._get_report(None)
+        self._close(None, value)
+        return self._get_report(value)
 
     async def _run_async(
-        self, operation: Callable[[A], Awaitable[T]], argument: A, what: str
+        self, operation: Callable[[A], Awaitable[T]], argument: A
     ) -> StopReport[T]:
         self._open()
         try:
@@ -108,16 +117,16 @@ class Boundary:
             awaitable = operation(argument)
             if type(awaitable) is not CoroutineType and not hasattr(awaitable, "__await__"):
                 raise TypeError(
-                    f"{what} must be async here, but it returned {type(awaitable).__name__}: "
+                    f"{self._role} must be async here, but it returned {type(awaitable).__name__}: "
                     "use the form of this call without _async"
                 )
-            self._value = await awaitable
+            value = await awaitable
         except BaseException as error:
-            if not self._close(error):
+            if not self._close(error, None):
                 raise
-        else:
-            self._close(None)
-        return self._get_report()
+            return self._get_report(None)
+        self._close(None, value)
+        return self._get_report(value)
 
     def _open(self) -> None:
         if self._scope is not None or self._ended is not None:
@@ -135,10 +144,10 @@ class Boundary:
         if token in around._lineage():
             raise RuntimeError("a budget cannot be entered inside one of its own stages or scopes")
         self._around += (around,)
-        if token._left() != 0:
+        if token._poll() is not STOPPED:
             set_parents(token, (*token._parents, around))
 
-    def _close(self, error: BaseException | None) -> bool:
+    def _close(self, error: BaseException | None, value: object) -> bool:
         """Return True if there is a report, or False to let `error` go on. Raise anything else."""
         scope: Scope = self._scope  # type: ignore[assignment]
         self._scope = None
@@ -146,8 +155,8 @@ class Boundary:
         leaving = scope.leave(error, now, True)
         if self._kind is not None:  # it was released
             if leaving is None and self._kind is SUCCESS:
-                if self._value is not None:
-                    self._report = None
+                if value is not None:
+                    self._report = None  # the one that was published has no value
                 return True
             return self._take_stop(error, leaving or stop_for(self._token), scope, now)
         if leaving is not None:
@@ -155,7 +164,7 @@ class Boundary:
             return self._take_stop(error, leaving, scope, now)
         if scope.lapsed:
             retire(self._token, self._around)
-        self._conclude(SUCCESS, now)
+        self._conclude(SUCCESS, now, value)
         return True
 
     def _take_stop(
@@ -176,7 +185,7 @@ class Boundary:
                 stop_absorbed()
             raise rest from rest.__cause__
         if self._kind is None:
-            self._conclude(self._observe(now), now)
+            self._conclude(self._observe(now), now, None)
         if self._kind in (SUCCESS, StopKind.LINKED_REQUESTED):  # the stop is not this boundary's
             if leaving is error and not isinstance(error, BaseExceptionGroup):
                 return False
@@ -191,38 +200,38 @@ class Boundary:
         if scope is None:
             raise RuntimeError("a budget can be released only while it is running")
         now = token._clock.now_ns()
-        late = token._left(now) == 0 and not scope.committed
+        late = token._poll(now) is STOPPED and not scope.committed
         scope.drop()
         if late:
             inside = list(current_scope().chain())
             for inner in inside[: inside.index(scope)] if scope in inside else ():
-                if inner.token._left() == 0 and inner.token._request() is token._request():
+                if inner.token._poll() is STOPPED and inner.token._request() is token._request():
                     inner.drop()  # it would go on raising the same stop
         else:
             retire(token, self._around)
-        self._conclude(self._observe(now) if late else SUCCESS, now)
+        self._conclude(self._observe(now) if late else SUCCESS, now, None)
 
     def _observe(self, now: int) -> StopKind:
         if self._commit is not None:  # neither can have stopped anything
             return StopKind.LINKED_REQUESTED
         expired = self._allowance is not None and now - self._started >= self._allowance
         # `now` was read a moment before the token was, so the token may know better.
-        expired = expired or self._token._ran_out() or self._deadline._left() == 0
-        return _KINDS[self._caller._left() == 0, expired]
+        expired = expired or self._token._ran_out() or self._deadline._poll() is STOPPED
+        return _KINDS[self._caller._poll() is STOPPED, expired]
 
-    def _conclude(self, kind: StopKind, now: int) -> None:
+    def _conclude(self, kind: StopKind, now: int, value: object) -> None:
         self._ended = now
         self._entries = len(self._journal)
         self._kind = kind
         if listeners:
-            publish(self._get_report())
+            publish(self._get_report(value))
 
-    def _get_report(self) -> StopReport[Any]:
+    def _get_report(self, value: object) -> StopReport[Any]:
         if self._report is not None:
             return self._report
         report: StopReport[Any] = _new(StopReport)
         if self._kind is SUCCESS:
-            report._value, report._reason = self._value, None
+            report._value, report._reason = value, None
         else:
             report._value, report._reason = None, self._token.reason
         report._kind = self._kind  # type: ignore[assignment]

@@ -47,6 +47,10 @@ class DeadlineBudget(Boundary):
     entered twice.
     """
 
+    __slots__ = ()
+
+    _role = "workflow"
+
     def __init__(
         self,
         total: Duration,
@@ -98,17 +102,17 @@ class DeadlineBudget(Boundary):
     @property
     def report(self) -> StopReport[Any] | None:
         """The report, once the budget has ended. None before that, and after an error."""
-        return None if self._kind is None else self._get_report()
+        return None if self._kind is None else self._get_report(None)
 
     def run(self, workflow: Callable[[Self], T]) -> StopReport[T]:
         """Run `workflow(budget)` as `observe` would. Raises `TypeError` for an async workflow."""
         require_callable(workflow, "workflow")
-        return self._run(workflow, self, "workflow")
+        return self._run(workflow, self, None)
 
     async def run_async(self, workflow: Callable[[Self], Awaitable[T]]) -> StopReport[T]:
         """Like `run`, for an async workflow."""
         require_callable(workflow, "workflow")
-        return await self._run_async(workflow, self, "workflow")
+        return await self._run_async(workflow, self)
 
     @overload
     def stage(  # type: ignore[overload-overlap]
@@ -174,9 +178,9 @@ class DeadlineBudget(Boundary):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if self._close(error) and self._kind is not SUCCESS:
+        if self._close(error, None) and self._kind is not SUCCESS:
             try:
-                self._get_report().unwrap()
+                self._get_report(None).unwrap()
             except BaseException as outcome:
                 raise outcome from error  # which shows where the work was
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import namedtuple
 
 from .._core import log
-from .._core.clock import Clock
+from .._core.clock import require_clock
 from .._core.durations import SECOND, positive_ns, to_ns
 from .._core.token import NEVER
 from .._typing import TYPE_CHECKING, Generic, TypeVar
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Awaitable, Callable, Mapping
     from typing import Literal, NamedTuple
 
+    from .._core.clock import Clock
     from .._core.durations import Duration
     from .._core.token import CancellationToken
     from .report import StopReport
@@ -81,11 +82,9 @@ class Invoker:
     ) -> None:
         if timeouts is not None and not hasattr(timeouts, "get"):
             raise TypeError(f"timeouts must be a mapping by command name, not {timeouts!r}")
-        if clock is not None and not isinstance(clock, Clock):
-            raise TypeError(f"clock must be an instance of stopcard.Clock or None, not {clock!r}")
         self._timeouts = timeouts
         self._default = positive_ns(default, "default")
-        self._clock = clock
+        self._clock = None if clock is None else require_clock(clock)
         self._warned: dict[tuple[str, Origin], str] = {}
 
     def invoke(
@@ -102,7 +101,7 @@ class Invoker:
         `caller` adds a way to stop.
         """
         boundary = self._boundary(command, timeout, deadline, caller, True)
-        return boundary._run(command.operation, boundary._token, "command's operation")
+        return boundary._run(command.operation, boundary._token, boundary._started)
 
     async def invoke_async(
         self,
@@ -115,7 +114,7 @@ class Invoker:
     ) -> StopReport[T]:
         """Like `invoke`, for an async command. With `interrupt=False`, only its checks stop it."""
         boundary = self._boundary(command, timeout, deadline, caller, interrupt)
-        return await boundary._run_async(command.operation, boundary._token, "command's operation")
+        return await boundary._run_async(command.operation, boundary._token)
 
     def timeout_for(self, command: Command[object], timeout: Duration | None = None) -> Timeout:
         """The timeout that an invocation would get now, as `.seconds` and `.origin`."""

@@ -7,6 +7,7 @@ from _thread import allocate_lock
 from .._core import changes
 from .._core.durations import SECOND, optional_ns, show
 from .._core.errors import DeadlineExceeded, stop_for
+from .._core.node import STOPPED
 from .._scopes.current import OUTSIDE, current_scope
 from .._scopes.shield import leave_shield, open_shield
 from .._typing import TYPE_CHECKING
@@ -47,13 +48,14 @@ class Commit:
                 raise RuntimeError("a budget has one point of no return: commit() was used already")
             budget._commit = self._name
         while not _disarm(budget, base):
-            if base._left() == 0:
+            if base._poll() is STOPPED:
                 budget._commit = None
                 raise stop_for(base)
         self._around = {*current_scope().chain(), *(budget._scope or OUTSIDE).chain()}
         self._held = [task for scope in self._around if (task := scope.task) is not None]
         _hold(self._held, +1)
-        self._began: Began = (self._name, budget._token._clock.now_ns(), self._grace, None)
+        now = budget._token._clock.now_ns()
+        self._began: Began = (self._name, now, self._grace and now + self._grace, None)
         budget._journal.append(self._began)
         self._scope = open_shield(self._grace, budget._token)
         return self._scope.token
@@ -78,7 +80,7 @@ class Commit:
             if outcome == "completed":
                 for scope in self._around:
                     scope.committed = True
-            if budget._around and token._left() != 0:
+            if budget._around and token._poll() is not STOPPED:
                 changes.set_parents(token, budget._around)
             _hold(self._held, -1)
 
@@ -91,18 +93,17 @@ def _disarm(budget: Boundary, base: CancellationToken) -> bool:
     """
     token = budget._token
     parents = token._parents
-    now = base._clock.now_ns()
-    left = base._left(now)
-    if left == 0:
+    nearest = base._poll()
+    if nearest is STOPPED:
         return False
     owned = [token, *(entry[3] for entry in budget._journal.copy() if len(entry) == 4)]
     deadlines = [(each, each._deadline) for each in owned if each and each._deadline is not None]
     for each, _ in deadlines:
-        if each._left() != 0:
+        if each._poll() is not STOPPED:
             changes.set_deadline(each, None)
     changes.set_parents(token, ())
-    in_time = left is None or base._clock.now_ns() < now + left
-    if in_time and all(each._left() != 0 for each in (base, *parents)):
+    in_time = nearest is None or base._clock.now_ns() < nearest
+    if in_time and all(each._poll() is not STOPPED for each in (base, *parents)):
         return True
     changes.set_parents(token, parents)
     for each, due in deadlines:
@@ -115,5 +116,5 @@ def _hold(tasks: list[Task], change: int) -> None:
     for task in tasks:
         with _lock:
             task.held += change
-        if not task.held and (token := task.token) is not None and token._left() == 0:
+        if not task.held and (token := task.token) is not None and token._poll() is STOPPED:
             task.wake()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import namedtuple
 
-from .._core.durations import SECOND, to_seconds
+from .._core.durations import SECOND
 from .._typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     Outcome = Literal["completed", "timed-out", "stopped", "failed", "running"]
 
     # A boundary's journal only grows, so threads share it and a report can be a view of its start.
-    Began = tuple[str, int, int | None, Node | None]  # name, time, share, its own token
+    Began = tuple[str, int, int | None, Node | None]  # name, time, deadline, its own token
     Ended = tuple[Began, int, Outcome]
     Journal = list[Began | Ended]
 
@@ -46,9 +46,10 @@ def read_journal(
     endings = {id(entry[0]): entry for entry in journal if type(entry[0]) is tuple}
     records = []
     for entry in journal:
-        name, began, given = entry[:3]
+        name, began, due = entry[:3]
         if isinstance(name, str):
             _, until, outcome = endings.get(id(entry), (None, ended, "running"))
             start, spent = (began - started) / SECOND, max(0, until - began) / SECOND
-            records.append(StageRecord(name, start, to_seconds(given), spent, outcome))  # type: ignore[arg-type]
+            given = None if due is None else (due - began) / SECOND  # type: ignore[operator]
+            records.append(StageRecord(name, start, given, spent, outcome))  # type: ignore[arg-type]
     return tuple(records)

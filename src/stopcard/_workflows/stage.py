@@ -5,6 +5,8 @@ from __future__ import annotations
 from .._core.changes import expire_in, set_deadline
 from .._core.durations import SECOND, least, show, to_ns
 from .._core.errors import DeadlineExceeded, stop_for, take_stops, without_stops
+from .._core.node import STOPPED
+from .._core.tasks import running_task
 from .._core.token import CancellationToken, joined
 from .._scopes.current import Scope, current_scope
 from .._typing import TYPE_CHECKING, overload
@@ -28,11 +30,18 @@ NO_RESERVE = 0  # the very object that the default is, which needs no checking
 class Stage:
     """One `with` block. Without `budget` it belongs to the innermost boundary, if there is one."""
 
-    # Most stages never change these, and defaults cost nothing to set up.
-    _limit: int | None = None
-    _reserve = 0
-    _optional = False
-    _scope: Scope | None = None
+    __slots__ = (
+        "_base",  # the token of the budget, or of the stage around
+        "_began",
+        "_boundary",
+        "_clock",
+        "_limit",
+        "_name",
+        "_optional",
+        "_outer",
+        "_reserve",
+        "_scope",  # None if it needs none of its own
+    )
 
     def __init__(
         self,
@@ -44,52 +53,58 @@ class Stage:
     ) -> None:
         self._boundary = budget
         self._name = name if type(name) is str else require_name(name)
-        if limit is not None:
-            self._limit = to_ns(limit, "limit")
-        if reserve is not NO_RESERVE:
-            self._reserve = _reserve_ns(reserve)
-        if optional is not False:
-            self._optional = require_bool(optional, "optional")
+        self._limit = None if limit is None else to_ns(limit, "limit")
+        self._reserve = 0 if reserve is NO_RESERVE else _reserve_ns(reserve)
+        self._optional = optional is not False and require_bool(optional, "optional")
+        self._outer: Scope | None = None
 
     def __enter__(self) -> CancellationToken:
-        if self._scope is not None:
+        if self._outer is not None:
             raise RuntimeError(f"{self._title()} was entered before: call stage() for each block")
-        outer = current_scope()
-        base, follows, boundary = outer.token, outer.boundary, self._boundary
+        outer = self._outer = current_scope()
+        base = outer.token
+        follows = outer.boundary
+        boundary = self._boundary
         if boundary is None:
             boundary = self._boundary = follows or _boundary_beyond_shield(outer)
         elif boundary is not follows:
             base, follows = reach_budget(boundary, base), boundary
         clock = CancellationToken((base,))._clock if boundary is None else boundary._token._clock
         now = clock.now_ns()
-        share = base._left(now if base._clock is clock else None, True)
-        if share == 0:
+        due = base._poll(now, True) if base._clock is clock else _poll_across(base, now)
+        if due is STOPPED:
             raise stop_for(base)
-        own, token = self._limit, None
-        if self._reserve and share is not None:
-            own = least(own, share - self._reserve)
-        if own is not None and (boundary is None or boundary._commit is None):
-            if own <= 0:
-                if not self._optional:
-                    raise DeadlineExceeded(self._explain_no_share(share))
-                own = 0
-            if share is None or own < share:
-                share = own
-            token = CancellationToken((base,))
-            token._clock = clock
-            expire_in(token, own, now)
-        self._base = base  # the token of the budget, or of the stage around
+        self._base = base
         self._clock = clock
-        self._began: Began = (self._name, now, share, token)
+        token = None
+        if (self._limit is not None or self._reserve) and (token := self._own_token(now, due)):
+            due = least(due, token._deadline)
+        self._began: Began = (self._name, now, due, token)
         if boundary is not None:
             boundary._journal.append(self._began)
-        armed = boundary is None or boundary._interrupt
-        if token is None:
-            self._scope = Scope(base, outer, follows, False, armed)
+        if token is None and follows is outer.boundary and running_task() is None:
+            self._scope = None  # it would be the same as the one around
             return base
-        if boundary is not None and boundary._commit is not None:  # begun meanwhile, elsewhere
-            set_deadline(token, None)
-        self._scope = Scope(token, outer, follows, own != 0, armed)
+        armed = boundary is None or boundary._interrupt
+        self._scope = Scope(token or base, outer, follows, token is not None and due != now, armed)
+        if token is not None and boundary is not None and boundary._commit is not None:
+            set_deadline(token, None)  # it has begun meanwhile, in another thread
+        return token or base
+
+    def _own_token(self, now: int, due: int | None) -> CancellationToken | None:
+        """A token for the stage's own share, or None if nothing sets it apart from the budget's."""
+        share = self._limit
+        if self._reserve and due is not None:
+            share = least(share, due - now - self._reserve)
+        if share is None or (self._boundary is not None and self._boundary._commit is not None):
+            return None
+        if share <= 0:
+            if not self._optional:
+                raise DeadlineExceeded(self._explain_no_share(None if due is None else due - now))
+            share = 0
+        token = CancellationToken((self._base,))
+        token._clock = self._clock
+        expire_in(token, share, now)
         return token
 
     def __exit__(
@@ -98,13 +113,18 @@ class Stage:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
-        scope: Scope = self._scope  # type: ignore[assignment]
-        token, base, boundary = scope.token, self._base, self._boundary
+        scope, boundary = self._scope, self._boundary
+        token = base = self._base
         now = self._clock.now_ns()
         check = boundary is None or boundary._commit is None
-        leaving = scope.leave(error, now if token._clock is self._clock else None, check)
-        if token is not base and scope.lapsed:
-            set_deadline(token, None)  # from now on it follows the budget
+        if scope is None:
+            outer: Scope = self._outer  # type: ignore[assignment]
+            leaving = outer.pass_exit(error, now if base._clock is self._clock else None, check)
+        else:
+            token = scope.token
+            leaving = scope.leave(error, now if token._clock is self._clock else None, check)
+            if token is not base and scope.lapsed:
+                set_deadline(token, None)  # from now on it follows the budget
         outcome = "completed" if leaving is None else self._judge(leaving, token)
         if boundary is not None:
             boundary._journal.append((self._began, now, outcome))
@@ -121,7 +141,7 @@ class Stage:
         return False
 
     def _judge(self, leaving: BaseException, token: CancellationToken) -> Outcome:
-        if without_stops(leaving, token) is None and self._base._left() != 0:
+        if without_stops(leaving, token) is None and self._base._poll() is not STOPPED:
             return "timed-out"
         return outcome_of(leaving)
 
@@ -130,8 +150,11 @@ class Stage:
         return f"stage {self._name!r}" + ("" if budget is None else f" of {budget!r}")
 
     def _explain_expiry(self, now: int) -> str:
-        _, began, share, _ = self._began
-        given, spent = show((share or 0) / SECOND), show((now - began) / SECOND)
+        _, began, due, _ = self._began
+        given, spent = (
+            show((0 if due is None else due - began) / SECOND),
+            show((now - began) / SECOND),
+        )
         return f"{self._title()} ran out of time: it was given {given} and spent {spent}"
 
     def _explain_no_share(self, left: int | None) -> str:
@@ -148,6 +171,12 @@ def _reserve_ns(reserve: Duration) -> int:
     return ns
 
 
+def _poll_across(token: CancellationToken, now: int) -> int | None:
+    """`token._poll`, with the deadline moved to another clock, which reads `now`."""
+    left = token._left(checkpoint=True)
+    return None if left is None else now + left if left else STOPPED
+
+
 def _boundary_beyond_shield(scope: Scope) -> Boundary | None:
     found = (each.boundary for each in scope.chain() if each.boundary and not each.lapsed)
     return next(found, None)
@@ -155,7 +184,7 @@ def _boundary_beyond_shield(scope: Scope) -> Boundary | None:
 
 def reach_budget(budget: Boundary, current: CancellationToken) -> CancellationToken:
     """The token for a block of `budget` where the current token may not follow the budget's."""
-    if budget._ended is not None and budget._token._left() != 0:
+    if budget._ended is not None and budget._token._poll() is not STOPPED:
         raise RuntimeError("this budget has ended, so nothing more can begin in it")
     return joined(budget._token, current)
 

@@ -36,13 +36,14 @@ class AsyncioTask(Task):
 
     native: asyncio.Task[object]
     baseline: int  # the cancels that were under way at entry
-    alarm: dict[AsyncioTask, int] | None = None
+    alarm: dict[AsyncioTask, int] | None
     timer: asyncio.TimerHandle | None = None
     idle_cancels = 0
 
     def open(self, native: asyncio.Task[object], private: Node | None) -> bool:
         self.native = native
         self.baseline = native.cancelling()
+        self.alarm = None
         if private is None or (due := private._deadline) is None:
             return private is not None
         if private._clock is not SYSTEM:

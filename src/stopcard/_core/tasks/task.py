@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..._typing import TYPE_CHECKING
+from ..node import STOPPED
 from ..watch import unwatch, watch
 
 if TYPE_CHECKING:
@@ -39,11 +40,11 @@ class Task:
 
     native: Any  # the framework's own object
     token: Node | None  # None once left
+    outer: Task | None
+    watched: tuple[Node, ...]
 
     # Most holds never change these, and defaults cost nothing to set up.
-    outer: Task | None = None
     inner: Task | None = None
-    watched: tuple[Node, ...] = ()
     armed = True  # whether this scope's token interrupts
     shields = False
     spent = False
@@ -58,7 +59,8 @@ class Task:
         A `private` token is requested only by its parents and by the deadline that it has now.
         """
         self.token = token
-        covered = None
+        self.watched = ()
+        self.outer = covered = None
         if outer is not None and outer.native is native:  # a child task inherits no interrupts
             self.outer, outer.inner = outer, self
             if outer.armed:
@@ -71,7 +73,7 @@ class Task:
             if source is not covered:
                 self.watched += (source,)
                 watch(source, self)
-                if source._live and source._left() == 0:
+                if source._live and source._poll() is STOPPED:
                     self.wake()
 
     def leave(self, token: Node, error: BaseException | None) -> BaseException | None:
@@ -108,7 +110,7 @@ class Task:
             hold = hold.inner
         requested = []
         while hold is not None:
-            if hold.token is not None and not hold.held and hold.token._left() == 0:
+            if hold.token is not None and not hold.held and hold.token._poll() is STOPPED:
                 requested.append(hold)
             hold = None if hold.shields else hold.outer
         return requested
