@@ -113,13 +113,42 @@ def three_stages(limit):
     return {"stopcard": looped(ours), "cancelscope": looped(theirs)}
 
 
+class ByHand:
+    """The least that a block with an exact check at each end can do."""
+
+    current = contextvars.ContextVar("current")
+
+    def __init__(self, seconds):
+        self.deadline = time.monotonic() + seconds
+
+    def __enter__(self):
+        self.check()
+        self.undo = self.current.set(self)
+
+    def __exit__(self, *error):
+        self.current.reset(self.undo)
+        self.check()
+
+    def check(self):
+        if time.monotonic() >= self.deadline:
+            raise TimeoutError
+
+
 def invocation():
     invoker, command = Invoker(), Command("trivial", lambda token: None)
 
     def ours():
         invoker.invoke(command)
 
-    return {"stopcard": looped(ours), "cancelscope": looped(one_scope)}
+    def by_hand():
+        with ByHand(5):
+            pass
+
+    return {
+        "stopcard": looped(ours),
+        "cancelscope": looped(one_scope),
+        "a deadline in a context variable, by hand": looped(by_hand),
+    }
 
 
 def around_an_await(with_caller):
@@ -191,13 +220,13 @@ def fan_out(children=10_000):
     return {"stopcard": ours, "cancelscope": theirs}
 
 
-def importing():
+def importing(ours, *peers):
     def contender(module):
         code = f"from time import perf_counter as t; s = t(); import {module}; print(t() - s)"
         command = [sys.executable, "-E", "-c", code]  # -E: bytecode is cached, whatever is set
         return lambda count: sum(float(subprocess.check_output(command)) for _ in range(count))
 
-    return {name: contender(name) for name in ("stopcard", "cancelscope", "cantok")}
+    return {"stopcard": contender(ours), **{name: contender(name) for name in peers}}
 
 
 def bytes_each(make, count=10_000):
@@ -239,7 +268,10 @@ WORK = {
     "a budget around `await asyncio.sleep(0)`": lambda: around_an_await(False),
     "the same with a long-lived `caller=`": lambda: around_an_await(True),
     "cancel 10,000 children that have callbacks": fan_out,
-    "import": importing,
+    "`import stopcard`": lambda: importing("stopcard", "cancelscope", "cantok"),
+    "the same, and the first use of a budget": lambda: importing(
+        "stopcard; stopcard.DeadlineBudget", "cancelscope"
+    ),
 }
 
 

@@ -6,7 +6,7 @@ import time
 import timeit
 
 SAMPLE_SECONDS = 0.005
-RACE_SECONDS = 3
+RACE_SECONDS = 2
 LEAST_REPEATS = 5
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._typing import TYPE_CHECKING
-from .node import STOPPED, invalidate_views
+from .node import STALE, STOPPED, invalidate_views
 from .request import TIMED_OUT, Request
 from .watch import connect, deliver, tidy
 
@@ -74,14 +74,17 @@ def set_parents(token: Node, parents: tuple[Node, ...]) -> None:
 
 
 def retire(token: Node, parents: tuple[Node, ...]) -> None:
-    """End the limit of a token that has just been read as open: it now only follows `parents`."""
+    """End the limit of a token that has just been read as open, and keep only these parents."""
     if not parents:
         close(token)
         return
     if token._deadline is not None:
         set_deadline(token, None)
     if parents != token._parents:
-        set_parents(token, parents)
+        token._parents = parents
+        token._view = STALE  # if a reader puts an old one back, its deadline only errs early
+        if token._shared:
+            invalidate_views()
 
 
 def _refresh(token: Node) -> None:

@@ -21,8 +21,8 @@ class Cancelled(BaseException):
 
     def __init__(self, token: CancellationToken) -> None:
         self.token = token
-        self.reason = token.reason
-        super().__init__(self.reason)
+        self.reason = reason = token.reason
+        self.args = (reason,)
 
     def came_through(self, token: CancellationToken) -> bool:
         """Whether `token` is this stop's own, or an ancestor through which its request came."""
@@ -79,16 +79,15 @@ def without_stops(error: BaseException, token: Node) -> BaseException | None:
 
     That is `error` itself if it has none of them, and None if it has nothing else.
     """
-
-    def is_own(each: BaseException) -> bool:
-        return isinstance(each, Cancelled) and each.came_through(token)  # type: ignore[arg-type]
-
-    if token._request() is None:
-        return error
+    if isinstance(error, Cancelled):
+        own = token._request() is not None and error.came_through(token)  # type: ignore[arg-type]
+        return None if own else error
     if isinstance(error, BaseExceptionGroup):
-        stops, rest = error.split(is_own)
+        stops, rest = error.split(
+            lambda each: isinstance(each, Cancelled) and without_stops(each, token) is None
+        )
         return error if stops is None else rest
-    return None if is_own(error) else error
+    return error
 
 
 def take_stops(error: BaseException, token: CancellationToken) -> bool:

@@ -38,8 +38,9 @@ N = TypeVar("N", bound="Node")
 STOPPED = -(1 << 256)
 """What `_poll` returns for a requested token. Compare with `is`."""
 
-_STALE: View = (None, None, ())
+STALE: View = (None, None, ())
 _NO_VIEWS: dict[Node, View] = {}
+_QUICK_DEPTH = 12  # beyond which `_settle`, which is slower but does not recurse, takes over
 
 # The view that all tokens without an inherited deadline share. It holds the current stamp.
 _clear: View = (object(), None, ())
@@ -75,7 +76,7 @@ class Node:
             if not parent._shared:
                 parent._shared = True  # invariant 4
             if parent._live:
-                view = _STALE
+                view = STALE
             above = parent._clock_distance
             if above is not None and (distance is None or above + 1 < distance):
                 nearest, distance = parent._clock, above + 1
@@ -110,7 +111,7 @@ class Node:
         if self._parents:
             view = self._view
             if view is not _clear and view[0] is not _clear[0]:
-                view = self._inherit(_clear, _NO_VIEWS) or _settle(self)
+                view = self._inherit(_clear, _NO_VIEWS, _QUICK_DEPTH) or _settle(self)
                 if self._fate:
                     return self._poll()
             if view is not _clear:
@@ -132,8 +133,11 @@ class Node:
         due = self._poll(now, checkpoint)
         return None if due is None else 0 if due is STOPPED else max(1, due - now)
 
-    def _inherit(self, clear: View, known: dict[Node, View]) -> View | None:
-        """Rebuild the view from the parents'. Return None if one is requested or out of date."""
+    def _inherit(self, clear: View, known: dict[Node, View], depth: int) -> View | None:
+        """Rebuild the view from the parents', and theirs up to `depth` levels further if need be.
+
+        Return None if that finds a request, or is not enough.
+        """
         view = clear
         for parent in self._parents:
             if parent._fate:
@@ -144,7 +148,10 @@ class Node:
             if parent._parents:
                 above = known.get(parent) or parent._view
                 if above[0] is not clear[0]:
-                    return None
+                    rebuilt = parent._inherit(clear, known, depth - 1) if depth else None
+                    if rebuilt is None:
+                        return None
+                    above = rebuilt
             if own is None and above is clear:
                 continue
             if view is clear and parent._clock is self._clock and (own is None or above is clear):
@@ -220,42 +227,31 @@ def _settle(target: Node) -> View:
     """Give `target` and its ancestors, top down, each its earliest request or a fresh view."""
     clear = _clear
     readings: dict[int, int] = {}
-
-    def now(clock: Clock) -> int:
-        # One reading for the whole walk, so that no deadline is passed over for a later one.
-        if id(clock) not in readings:
-            readings[id(clock)] = clock.now_ns()
-        return readings[id(clock)]
-
-    def holds(node: Node, view: View) -> bool:
-        seen, due, elsewhere = view
-        if seen is not clear[0] or (due is not None and due <= now(node._clock)):
-            return False
-        return not any(when <= now(clock) for clock, when in elsewhere)
-
     known: dict[Node, View] = {}  # not read back from the tokens, where other walks write too
     stack = [target]
     while stack:
         node = stack[-1]
-        if node in known or node._fate:
+        if node._fate or node in known:
             stack.pop()
             continue
         earliest = None
         view: View | None = node._view
-        if not holds(node, node._view):
-            parents = node._parents
-            if unknown := [each for each in parents if each not in known and not each._fate]:
-                stack += unknown  # invariant 2
+        if not _holds(node._view, clear, node._clock, readings):
+            parents, height = node._parents, len(stack)
+            for parent in parents:
+                if not parent._fate and parent not in known:
+                    stack.append(parent)  # invariant 2
+            if len(stack) > height:
                 continue
-            view = node._inherit(clear, known)
+            view = node._inherit(clear, known, 0)
             for parent in parents:
                 request = parent._request()
                 if request is not None and (earliest is None or request.precedes(earliest)):
                     earliest = request
         if node._deadline is not None:
             # The clock first: a deadline that is read first may be postponed before it passes.
-            reading, due = now(node._clock), node._deadline
-            if due is not None and due <= reading:
+            now, due = _read(node._clock, readings), node._deadline
+            if due is not None and due <= now:
                 request = Request(node._clock, TIMED_OUT, True, due)
                 if earliest is None or request.precedes(earliest):
                     earliest = request
@@ -263,4 +259,19 @@ def _settle(target: Node) -> View:
             node._fate.append(earliest)
         elif view is not None:
             known[node] = view
-    return known.get(target, _STALE)
+    return known.get(target, STALE)
+
+
+def _holds(view: View, clear: View, clock: Clock, readings: dict[int, int]) -> bool:
+    """Whether `view` is up to date, and none of its deadlines has passed."""
+    stamp, due, elsewhere = view
+    if stamp is not clear[0] or (due is not None and due <= _read(clock, readings)):
+        return False
+    return not elsewhere or all(_read(other, readings) < when for other, when in elsewhere)
+
+
+def _read(clock: Clock, readings: dict[int, int]) -> int:
+    """One reading for a whole walk, so that no deadline is passed over for a later one."""
+    if id(clock) not in readings:
+        readings[id(clock)] = clock.now_ns()
+    return readings[id(clock)]

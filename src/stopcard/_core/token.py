@@ -46,16 +46,12 @@ class CancellationToken(Node):
     @property
     def reason(self) -> object | None:
         """The reason of the earliest request (`"timed out"` for a deadline), or None."""
-        self._poll()
-        request = self._request()
-        return None if request is None else request.reason
+        return self._fate[0].reason if self._poll() is STOPPED else None  # type: ignore[union-attr]
 
     @property
     def timed_out(self) -> bool:
         """Whether the earliest request was a deadline."""
-        self._poll()
-        request = self._request()
-        return request is not None and request.timed_out
+        return self._poll() is STOPPED and self._fate[0].timed_out  # type: ignore[union-attr]
 
     @property
     def remaining(self) -> float | None:
@@ -97,23 +93,23 @@ class CancellationToken(Node):
         require_plain_callable(callback, "callback")
         registration = Registration(callback, unwatch, self)
         watch(self, registration)
-        if self._poll() is STOPPED:
+        if self._live and self._poll() is STOPPED:
             unwatch(self, registration)
             run_callbacks((registration,))
         return registration
 
     def wait(self, timeout: Duration | None = None) -> bool:
         """Block until the token is requested or `timeout` passes. Return `requested`."""
-        wait = Wait(self, self.clock, optional_ns(timeout, "timeout"))
-        if not self.requested:
-            wait.block()
+        ns = optional_ns(timeout, "timeout")
+        if not self.requested and (ns is None or ns > 0):
+            Wait(self, self.clock, ns).block()
         return self._poll() is STOPPED
 
     async def wait_async(self, timeout: Duration | None = None) -> bool:
         """Like `wait`, in an asyncio or trio task."""
-        wait = Wait(self, self.clock, optional_ns(timeout, "timeout"))
+        ns = optional_ns(timeout, "timeout")
         if not self.requested:
-            await wait.suspend()
+            await Wait(self, self.clock, ns).suspend()
         return self._poll() is STOPPED
 
     def __repr__(self) -> str:

@@ -57,10 +57,10 @@ class Wait:
         if (signal := self._signal) is not None:
             signal()
 
-    def wake_if_stopped(self) -> None:
-        """From the event loop, which spares the task a turn."""
-        if self.token._poll() is STOPPED:
-            self._parking.wake()
+    def wake_in_loop(self, _: object = None) -> None:
+        """As `wake`, from the waiting task's event loop, which spares the task a turn."""
+        self.woken = True
+        self._parking.wake()
 
     def block(self) -> None:
         bell = Bell()
@@ -97,7 +97,7 @@ class Wait:
 
     def _begin(self) -> None:
         watch(self.token, self)
-        if self.done is not None:
+        if self.done is not None and self.done._live:
             watch(self.done, self)
         if self.clock is not SYSTEM and self.patience() != 0:
             if self.until is not None:

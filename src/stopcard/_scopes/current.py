@@ -74,9 +74,7 @@ class Scope:
             return stop_for(self.token)
         return error
 
-    def pass_exit(
-        self, error: BaseException | None, now: int | None, check: bool
-    ) -> BaseException | None:
+    def pass_exit(self, error: BaseException | None, now: int, check: bool) -> BaseException | None:
         """As `leave`, for a block inside this scope that has borrowed it. The scope stays open."""
         if _get() is not self and not self.lapsed and current_scope() is not self:
             return error if isinstance(error, GeneratorExit) else _out_of_order(error)

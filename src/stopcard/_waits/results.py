@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from sys import modules
 from types import CoroutineType
 
 from .._core.changes import cancel
@@ -65,10 +66,7 @@ async def _future_result(future: Any, token: CancellationToken) -> Any:
         await Wait(token, token.clock, done=_done_token(future)).suspend()
         return _result(future, token)
     wait = Wait(token, token.clock, done=NEVER)
-
-    def on_done(_: object) -> None:
-        wait.wake()
-
+    on_done = wait.wake_in_loop
     future.add_done_callback(on_done)
     try:
         await wait.suspend()
@@ -88,9 +86,8 @@ def _result(future: Future[T], token: CancellationToken) -> T:
 
 
 def _is_thread_future(future: object) -> bool:
-    from concurrent.futures import Future
-
-    return isinstance(future, Future)
+    futures = modules.get("concurrent.futures")  # without which there can be no such future
+    return futures is not None and isinstance(future, futures.Future)
 
 
 def _done_token(future: Future[Any]) -> CancellationToken:

@@ -16,28 +16,22 @@ if TYPE_CHECKING:
 
 def sleep(delay: Duration, token: CancellationToken | None = None) -> None:
     """Sleep on the token's clock. Raises `Cancelled` if it is requested, before or meanwhile."""
-    wait = _begin(delay, token)
-    wait.block()
-    _finish(wait)
+    ns, token = to_ns(delay, "delay"), with_current(token)
+    token.check()
+    if ns is None or ns > 0:
+        Wait(token, token.clock, ns).block()
+        _finish(token)
 
 
 async def sleep_async(delay: Duration, token: CancellationToken | None = None) -> None:
     """Like `sleep`, in an asyncio or trio task. Even with no delay, it lets other tasks run."""
-    wait = _begin(delay, token)
-    if wait.patience() == 0:
-        await require_task().pause(0)
-    else:
-        await wait.suspend()
-    _finish(wait)
-
-
-def _begin(delay: Duration, token: CancellationToken | None) -> Wait:
-    ns = to_ns(delay, "delay")
-    token = with_current(token)
+    ns, token = to_ns(delay, "delay"), with_current(token)
     token.check()
-    return Wait(token, token.clock, ns)
+    wait = Wait(token, token.clock, ns)
+    await (require_task().pause(0) if wait.patience() == 0 else wait.suspend())
+    _finish(token)
 
 
-def _finish(wait: Wait) -> None:
-    if wait.token._poll() is STOPPED:
-        raise stop_for(wait.token)
+def _finish(token: CancellationToken) -> None:
+    if token._poll() is STOPPED:  # not `check`, since the wait has been one checkpoint already
+        raise stop_for(token)

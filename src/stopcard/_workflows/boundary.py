@@ -38,26 +38,18 @@ _new = object.__new__
 class Boundary:
     """One token, one scope and one journal of stages. It is entered once."""
 
-    __slots__ = (
-        "__weakref__",
-        "_allowance",
-        "_around",  # the tokens of the scopes that it was made and entered in
-        "_caller",
-        "_commit",  # its name, once one has begun
-        "_deadline",
-        "_ended",
-        "_entries",  # how much of the journal had been written by then
-        "_interrupt",
-        "_journal",
-        "_kind",
-        "_name",
-        "_report",  # made when somebody wants it
-        "_scope",  # from entry until exit
-        "_started",
-        "_token",
-    )
-
     _role = "operation"  # what an error calls the function that it runs
+
+    # Most boundaries never change these, and defaults cost nothing to set up.
+    _around: tuple[Node, ...] = ()  # the tokens of the scopes that it was made and entered in
+    _caller = _deadline = NEVER
+    _name: str | None = None
+    _interrupt = True
+    _commit: str | None = None  # its name, once one has begun
+
+    # Set together with `_kind`.
+    _entries: int  # how much of the journal had been written
+    _report: StopReport[Any] | None  # made when somebody wants it
 
     def __init__(
         self,
@@ -68,73 +60,80 @@ class Boundary:
         name: str | None,
         interrupt: bool,
     ) -> None:
-        self._name = name if name is None or type(name) is str else require_name(name)
-        self._interrupt = interrupt is True or require_bool(interrupt, "interrupt")
-        around = current_scope().token
-        parents: tuple[Node, ...] = () if around is NEVER else (around,)
-        self._around = parents
+        if interrupt is not True:
+            self._interrupt = require_bool(interrupt, "interrupt")
+        if name is not None:
+            self._name = name if type(name) is str else require_name(name)
+        parents: tuple[Node, ...] = ()
+        if (around := current_scope().token) is not NEVER:
+            parents = self._around = (around,)
         if deadline is not NEVER:
-            parents = (require_token(deadline, "deadline"), *parents)
+            self._deadline = require_token(deadline, "deadline")
+            parents = (deadline, *parents)
         if caller is not NEVER:
-            parents = (require_token(caller, "caller"),) + parents  # noqa: RUF005
-        self._caller = caller
-        self._deadline = deadline
+            self._caller = require_token(caller, "caller")
+            parents = (caller,) + parents  # noqa: RUF005
         self._token = token = CancellationToken(parents, clock)
         self._started = now = token._clock.now_ns()
         self._allowance = allowance
         if allowance is not None:
             expire_in(token, allowance, now)
         self._journal: Journal = []
-        self._commit: str | None = None
-        self._scope: Scope | None = None
+        self._scope: Scope | None = None  # from entry until exit
         self._ended: int | None = None
         self._kind: StopKind | None = None
-        self._report: StopReport[Any] | None = None
 
     def _run(self, operation: Callable[[A], T], argument: A, now: int | None) -> StopReport[T]:
-        """`now` is for a caller that has only just made the boundary."""
-        self._open()
-        try:
-            if self._token._poll(now, True) is STOPPED:
-                raise stop_for(self._token)
-            value = operation(argument)
-            if type(value) is CoroutineType:
-                CoroutineType.close(value)  # type: ignore[arg-type]
-                raise TypeError(f"{self._role} is async: await the _async form of this call")
-        except BaseException as error:
-            if not self._close(error, None):
-                raise
-            return self._get_report(None)
-        self._close(None, value)
+        value = None
+        if self._open(now):
+            try:
+                value = operation(argument)
+                if type(value) is CoroutineType:
+                    CoroutineType.close(value)  # type: ignore[arg-type]
+                    raise TypeError(f"{self._role} is async: await the _async form of this call")
+            except BaseException as error:
+                if not self._close(error, None):
+                    raise
+            else:
+                self._close(None, value)
         return self._get_report(value)
 
     async def _run_async(
-        self, operation: Callable[[A], Awaitable[T]], argument: A
+        self, operation: Callable[[A], Awaitable[T]], argument: A, now: int | None
     ) -> StopReport[T]:
-        self._open()
-        try:
-            self._token.check()
-            awaitable = operation(argument)
-            if type(awaitable) is not CoroutineType and not hasattr(awaitable, "__await__"):
-                raise TypeError(
-                    f"{self._role} must be async here, but it returned {type(awaitable).__name__}: "
-                    "use the form of this call without _async"
-                )
-            value = await awaitable
-        except BaseException as error:
-            if not self._close(error, None):
-                raise
-            return self._get_report(None)
-        self._close(None, value)
+        value = None
+        if self._open(now):
+            try:
+                awaitable = operation(argument)
+                if type(awaitable) is not CoroutineType and not hasattr(awaitable, "__await__"):
+                    raise TypeError(
+                        f"{self._role} must be async here, but it returned "
+                        f"{type(awaitable).__name__}: use the form of this call without _async"
+                    )
+                value = await awaitable
+            except BaseException as error:
+                if not self._close(error, None):
+                    raise
+            else:
+                self._close(None, value)
         return self._get_report(value)
 
-    def _open(self) -> None:
+    def _open(self, now: int | None) -> bool:
+        """Enter and check. Return False if that has ended the boundary, with a report.
+
+        `now` is the start time, for a caller that has only just made the boundary.
+        """
         if self._scope is not None or self._ended is not None:
             raise RuntimeError("a budget is spent once: make a new one for each run")
-        outer = current_scope()
+        token, outer = self._token, current_scope()
         if outer.token is not NEVER and outer.token not in self._around:
             self._follow(outer.token)
-        self._scope = Scope(self._token, outer, self, True, self._interrupt)
+        self._scope = Scope(token, outer, self, True, self._interrupt)
+        if token._poll(now, True) is not STOPPED:
+            return True
+        if not self._close(stop := stop_for(token), None):
+            raise stop
+        return False
 
     def _follow(self, around: CancellationToken) -> None:
         """Link the scope that the boundary is entered in, since it was made in another."""
@@ -222,6 +221,7 @@ class Boundary:
     def _conclude(self, kind: StopKind, now: int, value: object) -> None:
         self._ended = now
         self._entries = len(self._journal)
+        self._report = None
         self._kind = kind
         if listeners:
             publish(self._get_report(value))

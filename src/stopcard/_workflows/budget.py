@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 
 from .._core.durations import SECOND, positive_ns, show, to_ns
-from .._core.errors import Cancelled
 from .._core.token import NEVER
 from .._typing import TYPE_CHECKING, TypeVar, overload
 from .arguments import require_callable
@@ -46,8 +45,6 @@ class DeadlineBudget(Boundary):
     Raises `ValueError` unless `total` is positive and finite, and `RuntimeError` if it is run or
     entered twice.
     """
-
-    __slots__ = ()
 
     _role = "workflow"
 
@@ -112,7 +109,7 @@ class DeadlineBudget(Boundary):
     async def run_async(self, workflow: Callable[[Self], Awaitable[T]]) -> StopReport[T]:
         """Like `run`, for an async workflow."""
         require_callable(workflow, "workflow")
-        return await self._run_async(workflow, self)
+        return await self._run_async(workflow, self, None)
 
     @overload
     def stage(  # type: ignore[overload-overlap]
@@ -164,12 +161,8 @@ class DeadlineBudget(Boundary):
         self._release()
 
     def __enter__(self) -> Self:
-        self._open()
-        try:
-            self._token.check()
-        except Cancelled as stop:
-            self.__exit__(Cancelled, stop, None)
-            raise
+        if not self._open(None):
+            self._get_report(None).unwrap()
         return self
 
     def __exit__(

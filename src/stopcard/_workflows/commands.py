@@ -114,7 +114,7 @@ class Invoker:
     ) -> StopReport[T]:
         """Like `invoke`, for an async command. With `interrupt=False`, only its checks stop it."""
         boundary = self._boundary(command, timeout, deadline, caller, interrupt)
-        return await boundary._run_async(command.operation, boundary._token)
+        return await boundary._run_async(command.operation, boundary._token, boundary._started)
 
     def timeout_for(self, command: Command[object], timeout: Duration | None = None) -> Timeout:
         """The timeout that an invocation would get now, as `.seconds` and `.origin`."""

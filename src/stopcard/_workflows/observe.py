@@ -45,4 +45,4 @@ async def observe_async(
     """Like `observe`, for an async operation. With `interrupt=False`, only its checks stop it."""
     require_callable(operation, "operation")
     boundary = Boundary(None, caller, deadline, None, name, interrupt)
-    return await boundary._run_async(operation, boundary._token)
+    return await boundary._run_async(operation, boundary._token, boundary._started)

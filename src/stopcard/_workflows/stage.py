@@ -34,7 +34,6 @@ class Stage:
         "_base",  # the token of the budget, or of the stage around
         "_began",
         "_boundary",
-        "_clock",
         "_limit",
         "_name",
         "_optional",
@@ -70,19 +69,28 @@ class Stage:
         elif boundary is not follows:
             base, follows = reach_budget(boundary, base), boundary
         clock = CancellationToken((base,))._clock if boundary is None else boundary._token._clock
+        if (
+            base._clock is not clock
+        ):  # so that one reading serves the check, the share and the record
+            base = CancellationToken((base,))
+            base._clock = clock
         now = clock.now_ns()
-        due = base._poll(now, True) if base._clock is clock else _poll_across(base, now)
+        due = base._poll(now, True)
         if due is STOPPED:
             raise stop_for(base)
         self._base = base
-        self._clock = clock
         token = None
         if (self._limit is not None or self._reserve) and (token := self._own_token(now, due)):
             due = least(due, token._deadline)
         self._began: Began = (self._name, now, due, token)
         if boundary is not None:
             boundary._journal.append(self._began)
-        if token is None and follows is outer.boundary and running_task() is None:
+        if (
+            token is None
+            and base is outer.token
+            and follows is outer.boundary
+            and running_task() is None
+        ):
             self._scope = None  # it would be the same as the one around
             return base
         armed = boundary is None or boundary._interrupt
@@ -103,7 +111,7 @@ class Stage:
                 raise DeadlineExceeded(self._explain_no_share(None if due is None else due - now))
             share = 0
         token = CancellationToken((self._base,))
-        token._clock = self._clock
+        token._clock = self._base._clock
         expire_in(token, share, now)
         return token
 
@@ -115,14 +123,14 @@ class Stage:
     ) -> bool:
         scope, boundary = self._scope, self._boundary
         token = base = self._base
-        now = self._clock.now_ns()
+        now = base._clock.now_ns()
         check = boundary is None or boundary._commit is None
         if scope is None:
             outer: Scope = self._outer  # type: ignore[assignment]
-            leaving = outer.pass_exit(error, now if base._clock is self._clock else None, check)
+            leaving = outer.pass_exit(error, now, check)
         else:
             token = scope.token
-            leaving = scope.leave(error, now if token._clock is self._clock else None, check)
+            leaving = scope.leave(error, now, check)
             if token is not base and scope.lapsed:
                 set_deadline(token, None)  # from now on it follows the budget
         outcome = "completed" if leaving is None else self._judge(leaving, token)
@@ -169,12 +177,6 @@ def _reserve_ns(reserve: Duration) -> int:
     if ns is None or ns < 0:
         raise ValueError(f"reserve must be finite and not negative, not {reserve!r}")
     return ns
-
-
-def _poll_across(token: CancellationToken, now: int) -> int | None:
-    """`token._poll`, with the deadline moved to another clock, which reads `now`."""
-    left = token._left(checkpoint=True)
-    return None if left is None else now + left if left else STOPPED
 
 
 def _boundary_beyond_shield(scope: Scope) -> Boundary | None:

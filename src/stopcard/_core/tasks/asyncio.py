@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import sys
-from _thread import _local
-from asyncio import CancelledError, sleep
+from asyncio import CancelledError, _get_running_loop, current_task, sleep
+from contextlib import suppress
 from contextvars import Context
-from time import monotonic_ns
-from weakref import ref
 
 from ..._typing import TYPE_CHECKING
-from ..clock import SYSTEM
-from ..durations import SECOND, block_seconds
+from ..durations import block_seconds
 from ..errors import Cancelled, stop_for
 from .asyncio_cancels import (
     OURS,
@@ -36,30 +33,17 @@ class AsyncioTask(Task):
 
     native: asyncio.Task[object]
     baseline: int  # the cancels that were under way at entry
-    alarm: dict[AsyncioTask, int] | None
-    timer: asyncio.TimerHandle | None = None
+    loop: asyncio.AbstractEventLoop
     idle_cancels = 0
 
-    def open(self, native: asyncio.Task[object], private: Node | None) -> bool:
+    def open(self, native: asyncio.Task[object]) -> None:
         self.native = native
+        self.loop = native.get_loop()
         self.baseline = native.cancelling()
-        self.alarm = None
-        if private is None or (due := private._deadline) is None:
-            return private is not None
-        if private._clock is not SYSTEM:
-            return False
-        alarm = _thread_state.alarm()
-        if alarm is None or alarm.loop is not native.get_loop() or alarm.due > due:
-            alarm = _Alarm(native.get_loop(), due)
-        self.alarm = tasks = alarm.tasks
-        tasks[self] = due
-        return True
+
+    attach = open
 
     def close(self, token: Node, error: BaseException | None) -> BaseException | None:
-        if self.alarm is not None:
-            self.alarm.pop(self, None)
-            if self.timer is not None:
-                self.timer.cancel()
         if error is None and not self.interrupts:
             return None
         task = self.native
@@ -102,19 +86,16 @@ class AsyncioTask(Task):
             self.note_stop(stop.token)
         return True
 
-    def call_soon(self, callback: Callable[[], object]) -> bool:
-        try:
-            self.native.get_loop().call_soon_threadsafe(callback)  # wakes it for a signal too
-        except RuntimeError:
-            return False
-        return True
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        loop = self.loop
+        if _get_running_loop() is loop and current_task(loop) is not None:
+            loop.call_soon(callback)
+        else:  # another thread, or a signal handler while the loop is asleep
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(callback)
 
-    def ring_at(self, due: int) -> None:
-        # The loop's own clock may be coarser than ours, so its timers can be early.
-        if (left := due - monotonic_ns()) > 0:
-            self.timer = self.native.get_loop().call_later(block_seconds(left), self.ring_at, due)
-        else:
-            self.deliver()
+    def call_later(self, ns: int, callback: Callable[[], object]) -> asyncio.TimerHandle:
+        return self.loop.call_later(block_seconds(ns), callback, context=Context())
 
     def parking(self) -> _Parking:
         return _Parking(self)
@@ -123,40 +104,12 @@ class AsyncioTask(Task):
         await sleep(seconds)
 
 
-class _Alarm:
-    """One loop timer for many scopes. Most leave before it rings, and never need their own."""
-
-    __slots__ = ("__weakref__", "due", "loop", "tasks")
-
-    def __init__(self, loop: asyncio.AbstractEventLoop, due: int) -> None:
-        now = monotonic_ns()
-        self.loop: asyncio.AbstractEventLoop | None = loop
-        self.due = min(due, now + SECOND)  # soon enough that later scopes can join it
-        self.tasks: dict[AsyncioTask, int] = {}
-        loop.call_later(block_seconds(self.due - now), self.ring, context=Context())
-        _thread_state.alarm = ref(self)  # weakly, so that a closed loop can go
-
-    def ring(self) -> None:
-        self.loop = None
-        while self.tasks:
-            task, due = self.tasks.popitem()
-            task.ring_at(due)
-
-
-class _ThreadState(_local):
-    def __init__(self) -> None:
-        self.alarm: Callable[[], _Alarm | None] = lambda: None
-
-
-_thread_state = _ThreadState()
-
-
 class _Parking:
     __slots__ = ("future", "loop", "task")
 
     def __init__(self, task: AsyncioTask) -> None:
         self.task = task
-        self.loop = task.native.get_loop()
+        self.loop = task.loop
         self.future = self.loop.create_future()
 
     async def wait(self, seconds: float | None) -> None:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from time import monotonic_ns
+
 from ..._typing import TYPE_CHECKING
+from ..clock import SYSTEM
 from ..node import STOPPED
 from ..watch import unwatch, watch
+from .alarm import Alarm, latest
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
     from typing import Any, ClassVar, Protocol
 
+    from ..clock import TimerHandle
     from ..node import Node
     from ..wait import Wait
 
@@ -38,13 +43,16 @@ class Task:
 
     interrupts_once: ClassVar[bool]
 
-    native: Any  # the framework's own object
+    native: Any  # the framework's own object for the task
+    loop: Any  # and for its event loop
     token: Node | None  # None once left
     outer: Task | None
     watched: tuple[Node, ...]
+    alarm: dict[Task, int] | None
 
     # Most holds never change these, and defaults cost nothing to set up.
     inner: Task | None = None
+    timer: TimerHandle | None = None
     armed = True  # whether this scope's token interrupts
     shields = False
     spent = False
@@ -58,18 +66,27 @@ class Task:
 
         A `private` token is requested only by its parents and by the deadline that it has now.
         """
+        self.open(native)
         self.token = token
         self.watched = ()
-        self.outer = covered = None
+        self.outer = self.alarm = covered = None
         if outer is not None and outer.native is native:  # a child task inherits no interrupts
             self.outer, outer.inner = outer, self
             if outer.armed:
                 covered = outer.token  # whoever hears of its request finds this scope too
         if not armed:
             self.armed = False
-            self.open(native, None)
             return
-        for source in token._parents if self.open(native, token if private else None) else (token,):
+        sources, due = token._parents, token._deadline
+        if not private or (due is not None and token._clock is not SYSTEM):
+            sources = (token,)
+        elif due is not None:
+            alarm = latest.alarm()
+            if alarm is None or alarm.loop is not self.loop or alarm.due > due:
+                alarm = Alarm(self, due)
+            self.alarm = alarm.tasks
+            alarm.tasks[self] = due
+        for source in sources:
             if source is not covered:
                 self.watched += (source,)
                 watch(source, self)
@@ -79,9 +96,10 @@ class Task:
     def leave(self, token: Node, error: BaseException | None) -> BaseException | None:
         """Let go of the task. Return `error`, with this scope's interrupt as `token`'s stop."""
         self.token = None
-        if self.watched:
-            for source in self.watched:
-                unwatch(source, self)
+        if self.alarm is not None and not self.alarm.pop(self, None) and self.timer is not None:
+            self.timer.cancel()
+        for source in self.watched:
+            unwatch(source, self)
         outer = self.outer
         if outer is None:
             return self.close(token, error)
@@ -122,8 +140,9 @@ class Task:
         requested = self.reach()
         if not any(hold.armed and not hold.spent for hold in requested):
             return
-        if (parked := self.parked.get(id(self.native))) and (wait := parked()):
-            wait.wake_if_stopped()  # it reports the stop by itself
+        parked = self.parked.get(id(self.native))
+        if parked and (wait := parked()) and wait.token._poll() is STOPPED:
+            wait.wake_in_loop()  # it reports the stop by itself
         if patient and self.has_result():  # which may be a stop, and then spends the interrupt
             # Once only, or a stream that is always ready would outrun its stop.
             self.call_soon(lambda: self.deliver(patient=False))
@@ -132,6 +151,13 @@ class Task:
             hold.spent = True
         requested[0].interrupts += 1
         requested[0].interrupt()
+
+    def deliver_at(self, due: int) -> None:
+        # A loop's own clock may be coarser than ours, so its timers can be early.
+        if self.token is not None and (left := due - monotonic_ns()) > 0:
+            self.timer = self.call_later(left, lambda: self.deliver_at(due))
+        else:
+            self.deliver()
 
     def note_stop(self, token: Node) -> None:
         """A `Cancelled` is being raised in the task. If it is a scope's, that is its interrupt."""
@@ -157,10 +183,10 @@ class Task:
 
     def attach(self, native: Any) -> None:
         """Make this a handle on the calling task."""
-        self.native = native
+        raise NotImplementedError
 
-    def open(self, native: Any, private: Node | None) -> bool:
-        """Attach, and begin a hold. Return whether the deadline of `private` is taken care of."""
+    def open(self, native: Any) -> None:
+        """Attach, and begin a hold."""
         raise NotImplementedError
 
     def close(self, token: Node, error: BaseException | None) -> BaseException | None:
@@ -169,8 +195,12 @@ class Task:
     def interrupt(self) -> None:
         raise NotImplementedError
 
-    def call_soon(self, callback: Callable[[], object]) -> bool:
-        """From any thread. Return False if the framework has shut down."""
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        """From any thread. It does nothing once the event loop has shut down."""
+        raise NotImplementedError
+
+    def call_later(self, ns: int, callback: Callable[[], object]) -> TimerHandle:
+        """From the event loop, and in real time."""
         raise NotImplementedError
 
     def parking(self) -> Parking:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from time import monotonic_ns
+
 import trio
 
 from ..._typing import TYPE_CHECKING
+from ..clock import SYSTEM
 from ..errors import stop_for
 from .task import Task
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from ..clock import TimerHandle
     from ..node import Node
 
 # Before 0.29 the only way to ask is to fail, which is several times slower.
@@ -29,12 +34,11 @@ class TrioTask(Task):
 
     def attach(self, native: object) -> None:
         self.native = native
-        self.run = trio.lowlevel.current_trio_token()
+        self.loop = trio.lowlevel.current_trio_token()
 
-    def open(self, native: object, private: Node | None) -> bool:
+    def open(self, native: object) -> None:
         self.attach(native)
         self.cancel_scope = trio.CancelScope().__enter__()
-        return private is not None and private._deadline is None
 
     def close(self, token: Node, error: BaseException | None) -> BaseException | None:
         kind, traceback = (None, None) if error is None else (type(error), error.__traceback__)
@@ -50,12 +54,12 @@ class TrioTask(Task):
     def hold_off(self) -> None:
         self.cancel_scope.shield = True
 
-    def call_soon(self, callback: Callable[[], object]) -> bool:
-        try:
-            self.run.run_sync_soon(callback)
-        except trio.RunFinishedError:
-            return False
-        return True
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        with suppress(trio.RunFinishedError):
+            self.loop.run_sync_soon(callback)
+
+    def call_later(self, ns: int, callback: Callable[[], object]) -> TimerHandle:
+        return SYSTEM.call_at(monotonic_ns() + ns, lambda: self.call_soon(callback))
 
     def parking(self) -> _Parking:
         return _Parking(self)
