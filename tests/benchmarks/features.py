@@ -211,15 +211,14 @@ def sweeping(checks):
     yield looped(lambda: list(sweep(lambda token: [token.check() for _ in range(checks)])))
 
 
+OPEN = CancellationSource().token
 GIL = "with the GIL" if getattr(sys, "_is_gil_enabled", lambda: True)() else "free-threaded"
 WORK = {
     "`guard`, 10 items": guarding(10),
     "`guard`, 10,000 items": guarding(10_000),
     "`guard` with `idle`, 1,000 items": guarding_with_idle(),
     "async `guard` with `idle`, 1,000 items": guarding_a_stream(),
-    "`scope`": entering(
-        lambda t=CancellationSource().token: stopcard.scope(t), cancelscope.CancelScope
-    ),  # noqa: B008
+    "`scope`": entering(lambda: stopcard.scope(OPEN), cancelscope.CancelScope),
     "`shield(1)`": entering(
         lambda: stopcard.shield(1), lambda: cancelscope.move_on_after(1, shield=True)
     ),

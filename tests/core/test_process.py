@@ -72,7 +72,8 @@ def test_a_forked_child_does_not_wait_for_a_callback_on_a_thread_that_it_lacks()
     printed = run_program(
         """
         import os, threading, stopcard
-        source, running, finish = stopcard.CancellationSource(), threading.Event(), threading.Event()
+        source = stopcard.CancellationSource()
+        running, finish = threading.Event(), threading.Event()
         with source.token.register(lambda: (running.set(), finish.wait())):
             threading.Thread(target=source.cancel).start()
             running.wait()

@@ -1,0 +1,83 @@
+"""The small examples, and the two that must run from an installed package."""
+
+import asyncio
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "docs/examples"
+WALKTHROUGH = """\
+none: success
+caller: caller-requested
+deadline: deadline-requested
+both: both-requested
+remaining after 1500 ms: 500 ms
+remaining after 2500 ms: 0 ms
+"""
+
+
+def run(*command, cwd, **environment):
+    done = subprocess.run(
+        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_both_first_examples_run_from_a_wheel_outside_the_checkout(tmp_path):
+    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
+    venv.create(tmp_path / "env", symlinks=True)
+    python, (wheel,) = tmp_path / "env/bin/python", tmp_path.glob("*.whl")
+    (packages,) = tmp_path.glob("env/lib/python*/site-packages")
+    shutil.unpack_archive(wheel, packages, "zip")
+    assert (packages / "stopcard/py.typed").exists()
+    for name in ("walkthrough.py", "quickstart.py"):
+        shutil.copy(EXAMPLES / name, tmp_path)
+    assert run(python, "walkthrough.py", cwd=tmp_path) == WALKTHROUGH
+    printed = run(python, "quickstart.py", cwd=tmp_path, PYTHONIOENCODING="ascii")
+    assert printed.count("# spent") == 4
+
+
+def test_the_quickstart_shows_each_outcome(auto_clock):
+    home_page = runpy.run_path(str(EXAMPLES / "quickstart.py"))["home_page"]
+    assert home_page(0.15, 0.2, 0.1).value == "profile + orders + suggestions"
+    assert home_page(0.15, 0.2, 60).value == "profile + orders"
+    assert [stage.outcome for stage in home_page(0.6, 60, 0.1).stages] == ["completed", "stopped"]
+
+
+def test_the_quickstart_stops_for_its_caller(clock):
+    abandoned = runpy.run_path(str(EXAMPLES / "quickstart.py"))["abandoned_home_page"]
+    report = asyncio.run(abandoned())
+    assert (report.kind, report.reason) == ("caller-requested", "client hung up")
+
+
+def test_the_streaming_loop_keeps_a_partial_answer(auto_clock, capsys):
+    runpy.run_path(str(EXAMPLES / "streaming.py"), run_name="__main__")
+    assert capsys.readouterr().out.splitlines() == [
+        "work stops where it is safe",
+        "work stops [no item came within the idle limit of 400 ms]",
+        "work stops where it ['answer' ran out of time after 1 s of 1 s]",
+    ]
+
+
+def test_the_queue_worker_charges_late_but_never_in_part(auto_clock, capsys, monkeypatch):
+    monkeypatch.setattr("time.time_ns", lambda: 10**18)
+    monkeypatch.setattr("time.time", lambda: 1e9)
+    runpy.run_path(str(EXAMPLES / "queue_worker.py"), run_name="__main__")
+    assert capsys.readouterr().out.splitlines() == [
+        "in time: charged",
+        "expired in the queue: not charged: deadline-requested",
+        "slow checks: not charged: deadline-requested",
+        "slow charge: charged",
+        "worker stopped: no more orders",
+    ]
+
+
+def test_the_retry_tests_pass_on_their_own(tmp_path):
+    shutil.copy(EXAMPLES / "test_retries.py", tmp_path)
+    assert "3 passed" in run(sys.executable, "-m", "pytest", cwd=tmp_path)
