@@ -281,6 +281,39 @@ def test_under_on_signal_workers_survive_ctrl_c_and_stop_at_sigterm(tmp_path, ki
         assert child.errors == ""
 
 
+@pytest.mark.parametrize("kind", ["fork", "spawn"])
+def test_workers_survive_a_supervisors_sigterm_to_the_whole_group(tmp_path, kind):
+    main = (
+        "with on_signal(None) as shutdown, make_pool() as pool: jobs = fill(pool); "
+        "shutdown.draining.wait(); say('draining'); jobs[0].result()"
+    )
+    with program(tmp_path, PROGRAM.format(main), kind) as child:
+        child.line(), child.line()
+        os.killpg(child.process.pid, signal.SIGTERM)
+        child.process.stdin.write(b"\n")
+        assert child.line() == "draining"
+        child.wait_until_blocked()
+        child.send(signal.SIGTERM)
+        assert child.finish() == (143, ["stopped"] * 2)
+
+
+def test_a_job_can_terminate_a_process_that_it_has_forked(tmp_path):
+    source = """
+        import multiprocessing
+        from stopcard.integrations.executors import ProcessPoolExecutor
+        def job():
+            if not (pid := os.fork()):
+                signal.raise_signal(signal.SIGTERM)
+                os._exit(0)
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        if __name__ == "__main__":
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                say(pool.submit(job).result())
+    """
+    with program(tmp_path, source) as child:
+        assert child.finish() == (0, [str(-signal.SIGTERM)])
+
+
 def test_spawned_worker_survives_ctrl_c_while_it_imports(tmp_path):
     source = """
         if __name__ != "__main__":

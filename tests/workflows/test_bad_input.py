@@ -185,3 +185,29 @@ def test_coroutine_in_the_wrong_place_is_closed_with_a_hint(call, hint):
     with pytest.raises(TypeError, match=hint):
         drive(call(coroutine))
     assert inspect.getcoroutinestate(coroutine) == inspect.CORO_CLOSED
+
+
+def _generator(token):
+    yield 1
+
+
+async def _async_generator(token):
+    yield 1
+
+
+@pytest.mark.parametrize("operation", [_generator, _async_generator])
+async def test_a_generator_function_is_not_reported_as_a_success(operation):
+    with pytest.raises(TypeError, match=r"operation is an? .*generator.*guard"):
+        observe(operation)
+    with pytest.raises(TypeError, match=r"operation is an? .*generator.*guard"):
+        await observe_async(operation)
+
+
+def test_a_generator_is_a_value_like_any_other():
+    assert list(observe(lambda token: _generator(token)).unwrap()) == [1]
+
+
+def test_a_commit_without_its_with_is_logged(caplog):
+    with DeadlineBudget(5) as budget:
+        budget.commit("charge", grace=1)
+    assert caplog.messages == ["commit 'charge' did nothing: write `with budget.commit(...):`"]

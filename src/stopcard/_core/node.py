@@ -206,15 +206,12 @@ def unless_open(answer: T) -> Callable[[Callable[[N], T]], Callable[[N], T]]:
             if not self._live:
                 return answer
             stamp, due, elsewhere = self._view
-            if (stamp is _clear[0] or not self._parents) and not (
-                self._fate or elsewhere or _probes
-            ):
-                own = self._deadline
-                if own is not None and (due is None or own < due):
-                    due = own
-                if due is None or self._clock.now_ns() < due:
-                    return answer
-            return read(self)
+            if (stamp is not _clear[0] and self._parents) or self._fate or elsewhere or _probes:
+                return read(self)
+            own = self._deadline
+            if own is not None and (due is None or own < due):
+                due = own
+            return answer if due is None or self._clock.now_ns() < due else read(self)
 
         for name in ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__"):
             setattr(shortcut, name, getattr(read, name))  # as `functools.wraps`, but for the import

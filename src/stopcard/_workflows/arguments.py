@@ -1,6 +1,8 @@
 """Checks on the arguments that several workflows take."""
 
-from types import CoroutineType
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
+
+NOT_RUN_YET = frozenset((CoroutineType, GeneratorType, AsyncGeneratorType))
 
 
 def require_name(name: object) -> str:
@@ -22,3 +24,14 @@ def require_callable(function: object, name: str) -> None:
             function.close()
             hint = ": pass the async function itself, without calling it"
         raise TypeError(f"{name} must be callable, not {function!r}{hint}")
+
+
+def require_finished(function: object, result: object, name: str) -> None:
+    """Refuse a `result` which shows that the body of `function` would run after its boundary."""
+    if type(result) is CoroutineType:
+        result.close()
+        raise TypeError(f"{name} is async: await the _async form of this call")
+    code = getattr(result, "gi_code", None) or getattr(result, "ag_code", None)
+    if code is not None and code is getattr(function, "__code__", None):
+        kind = "a generator" if type(result) is GeneratorType else "an async generator"
+        raise TypeError(f"{name} is {kind}, which would run with no limit: iterate it with guard()")

@@ -11,7 +11,7 @@ from .._core.source import abandon
 from .._core.token import NEVER, CancellationToken, require_token
 from .._scopes.current import Scope, current_scope
 from .._typing import TYPE_CHECKING, TypeVar
-from .arguments import require_bool, require_name
+from .arguments import NOT_RUN_YET, require_bool, require_finished, require_name
 from .listeners import listeners, publish
 from .report import SUCCESS, StopKind, StopReport
 
@@ -88,9 +88,8 @@ class Boundary:
         if self._open(now):
             try:
                 value = operation(argument)
-                if type(value) is CoroutineType:
-                    CoroutineType.close(value)  # type: ignore[arg-type]
-                    raise TypeError(f"{self._role} is async: await the _async form of this call")
+                if type(value) in NOT_RUN_YET:
+                    require_finished(operation, value, self._role)
             except BaseException as error:
                 if not self._close(error, None):
                     raise
@@ -106,6 +105,7 @@ class Boundary:
             try:
                 awaitable = operation(argument)
                 if type(awaitable) is not CoroutineType and not hasattr(awaitable, "__await__"):
+                    require_finished(operation, awaitable, self._role)
                     raise TypeError(
                         f"{self._role} must be async here, but it returned "
                         f"{type(awaitable).__name__}: use the form of this call without _async"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from _thread import allocate_lock
 
-from .._core import changes
+from .._core import changes, log
 from .._core.durations import SECOND, optional_ns, show
 from .._core.errors import DeadlineExceeded, stop_for
 from .._core.node import STOPPED
@@ -29,17 +29,23 @@ _lock = allocate_lock()
 class Commit:
     """A shield that also takes the budget's own ways of stopping away, for good."""
 
-    __slots__ = ("_around", "_began", "_budget", "_grace", "_held", "_name", "_scope")
+    __slots__ = ("_around", "_began", "_budget", "_grace", "_held", "_name", "_scope", "_unused")
 
     def __init__(self, budget: Boundary, name: str, grace: Duration | None) -> None:
+        self._unused = False
         self._budget = budget
         self._name = require_name(name)
         self._grace = optional_ns(grace, "grace")
         if self._grace is not None and self._grace <= 0:
             raise ValueError(f"grace must be positive, or None for no limit, not {grace!r}")
+        self._unused = True
+
+    def __del__(self) -> None:
+        if self._unused:  # the work after it was taken for protected, and was not
+            log.warning("commit %r did nothing: write `with budget.commit(...):`", self._name)
 
     def __enter__(self) -> CancellationToken:
-        budget = self._budget
+        budget, self._unused = self._budget, False
         base = reach_budget(budget, current_scope().token)
         if budget._commit is None:
             base.check()
@@ -55,7 +61,7 @@ class Commit:
         self._held = [task for scope in self._around if (task := scope.task) is not None]
         _hold(self._held, +1)
         now = budget._token._clock.now_ns()
-        self._began: Began = (self._name, now, self._grace and now + self._grace, None)
+        self._began: Began = (self._name, now, None, None, self._grace and now + self._grace)
         budget._journal.append(self._began)
         self._scope = open_shield(self._grace, budget._token)
         return self._scope.token
@@ -96,7 +102,7 @@ def _disarm(budget: Boundary, base: CancellationToken) -> bool:
     nearest = base._poll()
     if nearest is STOPPED:
         return False
-    owned = [token, *(entry[3] for entry in budget._journal.copy() if len(entry) == 4)]
+    owned = [token, *(entry[3] for entry in budget._journal.copy() if len(entry) == 5)]
     deadlines = [(each, each._deadline) for each in owned if each and each._deadline is not None]
     for each, _ in deadlines:
         if each._poll() is not STOPPED:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import namedtuple
 
-from .._core.durations import SECOND
+from .._core.durations import SECOND, least
 from .._typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     Outcome = Literal["completed", "timed-out", "stopped", "failed", "running"]
 
     # A boundary's journal only grows, so threads share it and a report can be a view of its start.
-    Began = tuple[str, int, int | None, Node | None]  # name, time, deadline, its own token
+    # A start is the name, the time, the inherited deadline, and the stage's own token and deadline.
+    Began = tuple[str, int, int | None, Node | None, int | None]
     Ended = tuple[Began, int, Outcome]
     Journal = list[Began | Ended]
 
@@ -43,13 +44,14 @@ class StageRecord(_Fields):
 def read_journal(
     journal: Sequence[Began | Ended], started: int, ended: int
 ) -> tuple[StageRecord, ...]:
-    endings = {id(entry[0]): entry for entry in journal if type(entry[0]) is tuple}
+    endings = {id(entry[0]): entry for entry in journal if len(entry) == 3}
     records = []
     for entry in journal:
-        name, began, due = entry[:3]
-        if isinstance(name, str):
-            _, until, outcome = endings.get(id(entry), (None, ended, "running"))
+        if len(entry) == 5:
+            name, began, inherited, _, own = entry
+            _, until, outcome = endings.get(id(entry), (entry, ended, "running"))
+            due = least(inherited, own)
+            given = None if due is None else (due - began) / SECOND
             start, spent = (began - started) / SECOND, max(0, until - began) / SECOND
-            given = None if due is None else (due - began) / SECOND  # type: ignore[operator]
-            records.append(StageRecord(name, start, given, spent, outcome))  # type: ignore[arg-type]
+            records.append(StageRecord(name, start, given, spent, outcome))
     return tuple(records)

@@ -11,6 +11,7 @@ from .._core.token import CancellationToken, joined
 from .._scopes.current import Scope, current_scope
 from .._typing import TYPE_CHECKING, overload
 from .arguments import require_bool, require_name
+from .records import read_journal
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
@@ -69,9 +70,7 @@ class Stage:
         elif boundary is not follows:
             base, follows = reach_budget(boundary, base), boundary
         clock = CancellationToken((base,))._clock if boundary is None else boundary._token._clock
-        if (
-            base._clock is not clock
-        ):  # so that one reading serves the check, the share and the record
+        if base._clock is not clock:  # one reading must serve the check, the share and the record
             base = CancellationToken((base,))
             base._clock = clock
         now = clock.now_ns()
@@ -79,25 +78,24 @@ class Stage:
         if due is STOPPED:
             raise stop_for(base)
         self._base = base
-        token = None
-        if (self._limit is not None or self._reserve) and (token := self._own_token(now, due)):
-            due = least(due, token._deadline)
-        self._began: Began = (self._name, now, due, token)
+        token = self._own_token(now, due) if self._limit is not None or self._reserve else None
+        own = None if token is None else token._deadline
+        self._began: Began = (self._name, now, due, token, own)
         if boundary is not None:
             boundary._journal.append(self._began)
-        if (
-            token is None
-            and base is outer.token
-            and follows is outer.boundary
-            and running_task() is None
-        ):
+        if token is not None:
+            armed = boundary is None or boundary._interrupt
+            self._scope: Scope | None = Scope(token, outer, follows, not token._fate, armed)
+            if boundary is not None and boundary._commit is not None:  # meanwhile, in a thread
+                set_deadline(token, None)
+            return token
+        if base is outer.token and follows is outer.boundary and running_task() is None:
             self._scope = None  # it would be the same as the one around
-            return base
-        armed = boundary is None or boundary._interrupt
-        self._scope = Scope(token or base, outer, follows, token is not None and due != now, armed)
-        if token is not None and boundary is not None and boundary._commit is not None:
-            set_deadline(token, None)  # it has begun meanwhile, in another thread
-        return token or base
+        else:
+            self._scope = Scope(
+                base, outer, follows, False, boundary is None or boundary._interrupt
+            )
+        return base
 
     def _own_token(self, now: int, due: int | None) -> CancellationToken | None:
         """A token for the stage's own share, or None if nothing sets it apart from the budget's."""
@@ -158,11 +156,8 @@ class Stage:
         return f"stage {self._name!r}" + ("" if budget is None else f" of {budget!r}")
 
     def _explain_expiry(self, now: int) -> str:
-        _, began, due, _ = self._began
-        given, spent = (
-            show((0 if due is None else due - began) / SECOND),
-            show((now - began) / SECOND),
-        )
+        (record,) = read_journal([self._began], 0, now)
+        given, spent = show(record.given or 0), show(record.elapsed)
         return f"{self._title()} ran out of time: it was given {given} and spent {spent}"
 
     def _explain_no_share(self, left: int | None) -> str:

@@ -17,8 +17,14 @@ from stopcard import (
 )
 
 from ._headers import GRAMMARS, read_timeout
-from ._inbox import Inbox, Message, Receive, asyncio_task
-from ._serving import TIMEOUT_BODY, TIMEOUT_HEADERS, limit_in_seconds, request_name, require_app
+from ._servers.common import (
+    TIMEOUT_BODY,
+    TIMEOUT_HEADERS,
+    limit_in_seconds,
+    request_name,
+    require_app,
+)
+from ._servers.inbox import Inbox, Message, Receive, asyncio_task
 
 __all__ = ["DeadlineMiddleware"]
 

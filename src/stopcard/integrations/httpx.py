@@ -14,7 +14,7 @@ from typing import Any
 try:
     import httpx
 
-    from ._httpcore import adopt
+    from ._clients.httpcore import adopt
 except ModuleNotFoundError as error:
     raise ImportError(
         f"{__name__} needs the httpx extra: pip install 'stopcard[httpx]'", name=error.name
@@ -30,7 +30,7 @@ from stopcard import (
     shield,
 )
 
-from ._clients import require_flag, time_left
+from ._clients.common import require_flag, time_left
 from ._headers import HEADER
 
 __all__ = ["AsyncClient", "Client"]

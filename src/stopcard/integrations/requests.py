@@ -14,7 +14,7 @@ try:
     import requests
     from requests.adapters import BaseAdapter, HTTPAdapter
 
-    from ._urllib3 import adopt
+    from ._clients.urllib3 import adopt
 except ModuleNotFoundError as error:
     raise ImportError(
         f"{__name__} needs the requests extra: pip install 'stopcard[requests]'", name=error.name
@@ -22,7 +22,7 @@ except ModuleNotFoundError as error:
 
 from stopcard import CancellationToken, as_cancellation
 
-from ._clients import TimeLeft, require_flag, time_left
+from ._clients.common import TimeLeft, require_flag, time_left
 from ._headers import HEADER
 
 __all__ = ["Session"]

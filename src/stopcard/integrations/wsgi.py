@@ -11,7 +11,13 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from stopcard import DeadlineBudget
 
 from ._headers import GRAMMARS, read_timeout
-from ._serving import TIMEOUT_BODY, TIMEOUT_HEADERS, limit_in_seconds, request_name, require_app
+from ._servers.common import (
+    TIMEOUT_BODY,
+    TIMEOUT_HEADERS,
+    limit_in_seconds,
+    request_name,
+    require_app,
+)
 
 __all__ = ["DeadlineMiddleware"]
 

@@ -84,6 +84,9 @@ class _Worker:
             else:
                 self.thread.start()
 
+    def terminate(self) -> None:
+        self._process.kill()  # since it ignores SIGTERM
+
     def _serve(self) -> None:
         line = self._ours.line
         try:

@@ -43,13 +43,19 @@ private: WeakSet[Connection[Any, Any]] = WeakSet()
 """Ends that a forked child closes, or the other side would not notice when this one has gone."""
 
 
-def _close_private() -> None:
+def _ignore(*_: object) -> None:
+    pass
+
+
+def _after_fork() -> None:
     for end in list(private):
         end.close()
+    if signal.getsignal(signal.SIGTERM) is _ignore:  # so that a job can terminate its own children
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_private)
+    os.register_at_fork(after_in_child=_after_fork)
 
 _pipes: Pipes
 _line_lock = threading.RLock()
@@ -61,8 +67,9 @@ def main(pipes: Pipes, target: Callable[..., object], args: tuple[object, ...]) 
     global _pipes, _line_lock, _running
     _pipes, _line_lock, _running = pipes, threading.RLock(), None  # a worker may fork workers
     private.update(pipes)
-    # A handler, since programs that a job starts would inherit SIG_IGN.
-    signal.signal(signal.SIGINT, lambda *_: None)
+    # A terminal or a supervisor signals the whole group, and the parent decides what that means.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _ignore)  # not SIG_IGN, which a job's programs would inherit
     signal.set_wakeup_fd(-1)  # after a fork, that of the parent's event loop
     if sys.platform != "win32":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])

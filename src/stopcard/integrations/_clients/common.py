@@ -5,7 +5,7 @@ from typing import Any
 
 from stopcard import current_token
 
-from ._headers import HEADER, read_timeout, write_timeout
+from .._headers import HEADER, read_timeout, write_timeout
 
 
 class TimeLeft(str):

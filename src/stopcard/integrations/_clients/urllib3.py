@@ -19,9 +19,9 @@ from urllib3.connection import HTTPConnection
 
 from stopcard import NEVER, Cancelled, check, current_token, sleep
 
-from ._clients import TimeLeft, extend, subclass, time_left
-from ._headers import HEADER
-from ._sockets import aborting, aborting_handshake, connect
+from .._headers import HEADER
+from .common import TimeLeft, extend, subclass, time_left
+from .sockets import aborting, aborting_handshake, connect
 
 _SLICE = 0.01
 

@@ -17,10 +17,10 @@ from httpcore._backends.sync import SyncStream
 
 from stopcard import as_cancellation, current_token, shield, sleep
 
-from . import _httpcore_http2 as http2
-from ._clients import extend
-from ._httpcore_streams import AsyncBackend, Stream
-from ._sockets import connect
+from . import httpcore_http2 as http2
+from .common import extend
+from .httpcore_streams import AsyncBackend, Stream
+from .sockets import connect
 
 _TRANSPORTS = (httpx.BaseTransport, httpx.AsyncBaseTransport)
 _adopting = Lock()

@@ -16,7 +16,7 @@ from stopcard import (
     shield,
 )
 
-from ._sockets import aborting, aborting_handshake, is_writable
+from .sockets import aborting, aborting_handshake, is_writable
 
 _LOOK_EVERY_NS = 10_000_000
 _LARGER_THAN_A_FRAME = 2 << 20

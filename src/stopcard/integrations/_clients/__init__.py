@@ -1,0 +1,1 @@
+"""How the httpx and requests integrations reach into their libraries."""

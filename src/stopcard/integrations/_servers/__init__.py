@@ -1,0 +1,1 @@
+"""The parts of the ASGI and WSGI middleware."""
