@@ -7,10 +7,11 @@ from .._core.durations import SECOND, least, show, to_ns
 from .._core.errors import DeadlineExceeded, stop_for, take_stops, without_stops
 from .._core.node import STOPPED
 from .._core.tasks import running_task
-from .._core.token import CancellationToken, joined
+from .._core.token import NEVER, CancellationToken, joined
 from .._scopes.current import Scope, current_scope
 from .._typing import TYPE_CHECKING, overload
 from .arguments import require_bool, require_name
+from .boundary import Boundary
 from .records import read_journal
 
 if TYPE_CHECKING:
@@ -19,9 +20,9 @@ if TYPE_CHECKING:
     from typing import Any, Literal
 
     from .._core.durations import Duration
-    from .boundary import Boundary
     from .records import Began, Outcome
 
+    Terms = tuple[int | None, int, bool]
     RequiredStage = AbstractContextManager[CancellationToken, None]
     OptionalStage = AbstractContextManager[CancellationToken, bool]
 
@@ -35,78 +36,79 @@ class Stage:
         "_base",  # the token of the budget, or of the stage around
         "_began",
         "_boundary",
-        "_limit",
         "_name",
-        "_optional",
         "_outer",
-        "_reserve",
-        "_scope",  # None if it needs none of its own
+        "_scope",  # None if it has borrowed `_outer`
+        "_terms",  # limit, reserve and optional, unless all are the default
     )
 
     def __init__(
-        self,
-        budget: Boundary | None,
-        name: str,
-        limit: Duration | None,
-        reserve: Duration,
-        optional: bool,
+        self, budget: Any, name: str, limit: Duration | None, reserve: Duration, optional: bool
     ) -> None:
-        self._boundary = budget
+        self._boundary: Boundary = budget
         self._name = name if type(name) is str else require_name(name)
-        self._limit = None if limit is None else to_ns(limit, "limit")
-        self._reserve = 0 if reserve is NO_RESERVE else _reserve_ns(reserve)
-        self._optional = optional is not False and require_bool(optional, "optional")
         self._outer: Scope | None = None
+        self._terms: Terms | None = None
+        if limit is not None or reserve is not NO_RESERVE or optional is not False:
+            self._terms = (
+                None if limit is None else to_ns(limit, "limit"),
+                0 if reserve is NO_RESERVE else _reserve_ns(reserve),
+                optional is not False and require_bool(optional, "optional"),
+            )
 
     def __enter__(self) -> CancellationToken:
         if self._outer is not None:
             raise RuntimeError(f"{self._title()} was entered before: call stage() for each block")
         outer = self._outer = current_scope()
         base = outer.token
-        follows = outer.boundary
-        boundary = self._boundary
-        if boundary is None:
-            boundary = self._boundary = follows or _boundary_beyond_shield(outer)
-        elif boundary is not follows:
-            base, follows = reach_budget(boundary, base), boundary
-        clock = CancellationToken((base,))._clock if boundary is None else boundary._token._clock
-        if base._clock is not clock:  # one reading must serve the check, the share and the record
-            base = CancellationToken((base,))
-            base._clock = clock
-        now = clock.now_ns()
+        boundary = follows = self._boundary
+        if boundary is None or base is not boundary._token or outer.boundary is not boundary:
+            base, boundary, follows = self._find_place(outer)
+        self._base = base
+        now = base._clock.now_ns()
         due = base._poll(now, True)
         if due is STOPPED:
             raise stop_for(base)
-        self._base = base
-        token = self._own_token(now, due) if self._limit is not None or self._reserve else None
-        own = None if token is None else token._deadline
-        self._began: Began = (self._name, now, due, token, own)
-        if boundary is not None:
+        if self._terms is None or (token := self._own_token(now, due, self._terms)) is None:
+            self._began: Began = (self._name, now, due, None, None)
             boundary._journal.append(self._began)
-        if token is not None:
-            armed = boundary is None or boundary._interrupt
-            self._scope: Scope | None = Scope(token, outer, follows, not token._fate, armed)
-            if boundary is not None and boundary._commit is not None:  # meanwhile, in a thread
-                set_deadline(token, None)
-            return token
-        if base is outer.token and follows is outer.boundary and running_task() is None:
-            self._scope = None  # it would be the same as the one around
-        else:
-            self._scope = Scope(
-                base, outer, follows, False, boundary is None or boundary._interrupt
-            )
-        return base
+            if base is outer.token and follows is outer.boundary and running_task() is None:
+                self._scope: Scope | None = None
+            else:
+                self._scope = Scope(base, outer, follows, False, boundary._interrupt)
+            return base
+        self._began = (self._name, now, due, token, token._deadline)
+        boundary._journal.append(self._began)
+        if boundary._commit is not None:  # begun meanwhile, in another thread
+            set_deadline(token, None)
+        self._scope = Scope(token, outer, follows, not token._fate, boundary._interrupt)
+        return token
 
-    def _own_token(self, now: int, due: int | None) -> CancellationToken | None:
+    def _find_place(self, outer: Scope) -> tuple[CancellationToken, Boundary, Any]:
+        """The base token, the boundary that records the stage, and the one that it follows."""
+        base, follows = outer.token, outer.boundary
+        if self._boundary is None:
+            self._boundary = follows or _boundary_beyond_shield(outer)
+        elif self._boundary is not follows:
+            base, follows = reach_budget(self._boundary, base), self._boundary
+        clock = self._boundary._token._clock
+        if base._clock is not clock:  # one reading must serve the check, the share and the record
+            base = CancellationToken((base,))
+            base._clock = clock
+        return base, self._boundary, follows
+
+    def _own_token(self, now: int, due: int | None, terms: Terms) -> CancellationToken | None:
         """A token for the stage's own share, or None if nothing sets it apart from the budget's."""
-        share = self._limit
-        if self._reserve and due is not None:
-            share = least(share, due - now - self._reserve)
-        if share is None or (self._boundary is not None and self._boundary._commit is not None):
+        share, reserve, optional = terms
+        if reserve and due is not None:
+            share = least(share, due - now - reserve)
+        if share is None or self._boundary._commit is not None:
             return None
         if share <= 0:
-            if not self._optional:
-                raise DeadlineExceeded(self._explain_no_share(None if due is None else due - now))
+            if not optional:
+                raise DeadlineExceeded(
+                    self._explain_no_share(None if due is None else due - now, reserve)
+                )
             share = 0
         token = CancellationToken((self._base,))
         token._clock = self._base._clock
@@ -119,27 +121,24 @@ class Stage:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
-        scope, boundary = self._scope, self._boundary
-        token = base = self._base
+        scope, boundary, base = self._scope, self._boundary, self._base
         now = base._clock.now_ns()
-        check = boundary is None or boundary._commit is None
         if scope is None:
-            outer: Scope = self._outer  # type: ignore[assignment]
-            leaving = outer.pass_exit(error, now, check)
+            leaving = self._outer.pass_exit(error, now, boundary._commit is None)  # type: ignore[union-attr]
         else:
-            token = scope.token
-            leaving = scope.leave(error, now, check)
-            if token is not base and scope.lapsed:
-                set_deadline(token, None)  # from now on it follows the budget
-        outcome = "completed" if leaving is None else self._judge(leaving, token)
-        if boundary is not None:
-            boundary._journal.append((self._began, now, outcome))
+            leaving = scope.leave(error, now, boundary._commit is None)
+            if scope.token is not base and scope.lapsed:
+                set_deadline(scope.token, None)  # from now on it follows the budget
         if leaving is None:
+            boundary._journal.append((self._began, now, "completed"))
             return False
+        token = base if scope is None else scope.token
+        outcome = self._judge(leaving, token)
+        boundary._journal.append((self._began, now, outcome))
         if token is not base and token._ran_out() and take_stops(leaving, token):
             if outcome != "timed-out":
                 raise stop_for(base)  # the budget ran out too, and its stop wins
-            if self._optional:
+            if self._terms and self._terms[2]:
                 return True
             raise DeadlineExceeded(self._explain_expiry(now)) from error
         if leaving is not error:
@@ -160,10 +159,10 @@ class Stage:
         given, spent = show(record.given or 0), show(record.elapsed)
         return f"{self._title()} ran out of time: it was given {given} and spent {spent}"
 
-    def _explain_no_share(self, left: int | None) -> str:
-        if left is None or left > self._reserve:
+    def _explain_no_share(self, left: int | None, reserve: int) -> str:
+        if left is None or left > reserve:
             return f"{self._title()} cannot start: its limit is not positive"
-        times = f"{show(left / SECOND)} is left, and it must leave {show(self._reserve / SECOND)}"
+        times = f"{show(left / SECOND)} is left, and it must leave {show(reserve / SECOND)}"
         return f"{self._title()} cannot start: {times}"
 
 
@@ -174,9 +173,12 @@ def _reserve_ns(reserve: Duration) -> int:
     return ns
 
 
-def _boundary_beyond_shield(scope: Scope) -> Boundary | None:
-    found = (each.boundary for each in scope.chain() if each.boundary and not each.lapsed)
-    return next(found, None)
+def _boundary_beyond_shield(scope: Scope) -> Boundary:
+    """The innermost boundary that a shield hides or, with none, one whose report nobody reads."""
+    for each in scope.chain():
+        if each.boundary is not None and not each.lapsed:
+            return each.boundary  # type: ignore[no-any-return]
+    return Boundary(None, NEVER, NEVER, None, None, True)
 
 
 def reach_budget(budget: Boundary, current: CancellationToken) -> CancellationToken:
