@@ -178,3 +178,27 @@ def test_cancelling_from_finalizers_in_the_middle_of_other_operations_loses_noth
         print(len(ran))
     """)
     assert printed == "2000"
+
+
+def test_names_that_load_on_first_use_act_like_the_others():
+    printed = run_program("""
+        import stopcard
+        print("DeadlineBudget" in dir(stopcard), hasattr(stopcard, "DeadlineBudgets"))
+        from stopcard import *
+        print(all(name in globals() for name in stopcard.__all__), SystemClock())
+    """)
+    assert printed == "True False\nTrue SystemClock()"
+
+
+def test_timers_still_run_when_no_further_thread_can_start():
+    printed = run_program("""
+        import threading, stopcard, stopcard._core.timers as timers
+        def refuse(*_):
+            raise RuntimeError("can't start new thread")
+        clock, ran = stopcard.SystemClock(), threading.Event()
+        clock.call_at(clock.now_ns() + 3600 * 10**9, int)
+        timers.start_new_thread = refuse
+        clock.call_at(clock.now_ns() + 10**6, ran.set)
+        print(ran.wait(60))
+    """)
+    assert printed == "True"

@@ -5,6 +5,7 @@ import math
 import pickle
 import threading
 from datetime import timedelta
+from decimal import Decimal
 from fractions import Fraction
 
 import pytest
@@ -134,6 +135,7 @@ def test_ten_advances_of_a_tenth_reach_one_second(clock):
         (2, 2.0),
         (timedelta(milliseconds=1500), 1.5),
         (Fraction(1, 4), 0.25),
+        (Decimal("0.1"), 0.1),
         (0, 0.0),
         (-1, 0.0),
         (-math.inf, 0.0),
