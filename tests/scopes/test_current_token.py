@@ -255,3 +255,14 @@ def test_block_cannot_be_left_twice(kind):
         pass
     with pytest.raises(RuntimeError, match="not open"):
         opened.__exit__(None, None, None)
+
+
+def test_a_plain_stage_that_a_generator_leaves_inside_another_scope_is_an_error():
+    def steps(budget):
+        with budget.stage("yields"):
+            yield
+
+    with DeadlineBudget(60) as budget:
+        next(generator := steps(budget))
+        with pytest.raises(RuntimeError, match="out of order"), scope(CancellationSource().token):
+            next(generator)

@@ -1,4 +1,4 @@
-"""Everything that alters a token which others can see. Each leaves a settled token as it is."""
+"""Everything that alters a token which others can see. None of it takes a request back."""
 
 from __future__ import annotations
 
@@ -89,7 +89,6 @@ def retire(token: Node, parents: tuple[Node, ...]) -> None:
 
 def _refresh(token: Node) -> None:
     tidy(token)
-    if (
-        token._poll() is STOPPED
-    ):  # the timer that was just dropped may have been about to deliver this
+    # The timer that was just dropped may have been about to deliver a request.
+    if token._poll() is STOPPED:
         deliver(token)

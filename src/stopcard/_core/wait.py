@@ -118,6 +118,4 @@ def require_task() -> Task:
     native = running_task()
     if native is None:
         raise RuntimeError("stopcard's async waits must be awaited in an asyncio or trio task")
-    task = adapters[type(native)]()
-    task.attach(native)
-    return task
+    return adapters[type(native)](native)

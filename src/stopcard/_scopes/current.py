@@ -46,8 +46,8 @@ class Scope:
         self.committed = self.dropped = self.lapsed = False
         self.task: Task | None = None
         if (native := running_task()) is not None:
-            self.task = task = adapters[type(native)]()
-            task.enter(native, token, outer.task, private, armed)
+            self.task = task = adapters[type(native)](native)
+            task.enter(token, outer.task, private, armed)
         self._undo: Any = _innermost.set(self)
 
     def leave(

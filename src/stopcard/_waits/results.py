@@ -35,7 +35,9 @@ def result_of(future: Future[T], token: CancellationToken | None = None) -> T:
     token.check()
     if not future.done():
         Wait(token, token.clock, done=_done_token(future)).block()
-    return _result(future, token)
+        if not future.done():
+            raise stop_for(token)
+    return _result(future)
 
 
 async def result_of_async(
@@ -60,24 +62,22 @@ async def result_of_async(
 
 async def _future_result(future: Any, token: CancellationToken) -> Any:
     token.check()
-    if future.done():
-        return _result(future, token)
-    if _is_thread_future(future):
-        await Wait(token, token.clock, done=_done_token(future)).suspend()
-        return _result(future, token)
-    wait = Wait(token, token.clock, done=NEVER)
-    on_done = wait.wake_in_loop
-    future.add_done_callback(on_done)
-    try:
-        await wait.suspend()
-    finally:
-        future.remove_done_callback(on_done)
-    return _result(future, token)
-
-
-def _result(future: Future[T], token: CancellationToken) -> T:
     if not future.done():
-        raise stop_for(token)
+        if _is_thread_future(future):
+            await Wait(token, token.clock, done=_done_token(future)).suspend()
+        else:
+            wait = Wait(token, token.clock, done=NEVER)
+            future.add_done_callback(wait.wake_in_loop)
+            try:
+                await wait.suspend()
+            finally:
+                future.remove_done_callback(wait.wake_in_loop)
+        if not future.done():
+            raise stop_for(token)
+    return _result(future)
+
+
+def _result(future: Future[T]) -> T:
     try:
         return future.result()
     except Cancelled as stop:  # the job was stopped first

@@ -36,12 +36,10 @@ class AsyncioTask(Task):
     loop: asyncio.AbstractEventLoop
     idle_cancels = 0
 
-    def open(self, native: asyncio.Task[object]) -> None:
+    def __init__(self, native: asyncio.Task[object]) -> None:
         self.native = native
         self.loop = native.get_loop()
         self.baseline = native.cancelling()
-
-    attach = open
 
     def close(self, token: Node, error: BaseException | None) -> BaseException | None:
         if error is None and not self.interrupts:

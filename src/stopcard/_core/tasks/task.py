@@ -59,18 +59,15 @@ class Task:
     interrupts = 0  # how many this scope has taken
     held = 0  # by this many commits in child tasks, which an interrupt would cancel
 
-    def enter(
-        self, native: object, token: Node, outer: Task | None, private: bool, armed: bool
-    ) -> None:
+    def enter(self, token: Node, outer: Task | None, private: bool, armed: bool) -> None:
         """Begin to interrupt for `token`, which the caller has checked.
 
         A `private` token is requested only by its parents and by the deadline that it has now.
         """
-        self.open(native)
         self.token = token
         self.watched = ()
         self.outer = self.alarm = covered = None
-        if outer is not None and outer.native is native:  # a child task inherits no interrupts
+        if outer is not None and outer.native is self.native:  # a child task inherits no interrupts
             self.outer, outer.inner = outer, self
             if outer.armed:
                 covered = outer.token  # whoever hears of its request finds this scope too
@@ -181,12 +178,8 @@ class Task:
 
     # What an adapter provides.
 
-    def attach(self, native: Any) -> None:
-        """Make this a handle on the calling task."""
-        raise NotImplementedError
-
-    def open(self, native: Any) -> None:
-        """Attach, and begin a hold."""
+    def __init__(self, native: Any) -> None:
+        """Called in the task itself."""
         raise NotImplementedError
 
     def close(self, token: Node, error: BaseException | None) -> BaseException | None:

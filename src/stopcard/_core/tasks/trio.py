@@ -32,13 +32,13 @@ def running_task() -> trio.lowlevel.Task | None:
 class TrioTask(Task):
     interrupts_once = False
 
-    def attach(self, native: object) -> None:
+    def __init__(self, native: object) -> None:
         self.native = native
         self.loop = trio.lowlevel.current_trio_token()
 
-    def open(self, native: object) -> None:
-        self.attach(native)
+    def enter(self, token: Node, outer: Task | None, private: bool, armed: bool) -> None:
         self.cancel_scope = trio.CancelScope().__enter__()
+        Task.enter(self, token, outer, private, armed)
 
     def close(self, token: Node, error: BaseException | None) -> BaseException | None:
         kind, traceback = (None, None) if error is None else (type(error), error.__traceback__)
