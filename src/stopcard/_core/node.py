@@ -17,8 +17,9 @@ No lock is taken anywhere, so a signal handler or `__del__` may run between any 
 
 from __future__ import annotations
 
-from .._typing import TYPE_CHECKING, TypeVar
+from .._typing import TYPE_CHECKING
 from . import clock as clocks
+from .errors import stop_for
 from .hooks import checkpoint as _probes
 from .request import TIMED_OUT, Request
 
@@ -31,9 +32,6 @@ if TYPE_CHECKING:
     # The stamp, the nearest deadline on the token's own clock, and the nearest on each other one.
     Deadlines = tuple[tuple[Clock, int], ...]
     View = tuple[object, int | None, Deadlines]
-
-T = TypeVar("T")
-N = TypeVar("N", bound="Node")
 
 STOPPED = -(1 << 256)
 """What `_poll` returns for a requested token. Compare with `is`."""
@@ -93,6 +91,21 @@ class Node:
         self._shared = False
         self._view = view
         self._watch: Watch | None = None
+
+    def check(self) -> None:
+        """Raise `Cancelled` if the token is requested."""
+        if not self._live:
+            return
+        # This sits in inner loops, so it spares the call while the view shows an open token.
+        stamp, due, elsewhere = self._view
+        if (stamp is _clear[0] or not self._parents) and not (self._fate or elsewhere or _probes):
+            own = self._deadline
+            if own is not None and (due is None or own < due):
+                due = own
+            if due is None or self._clock.now_ns() < due:
+                return
+        if self._poll(None, True) is STOPPED:
+            raise stop_for(self)
 
     def _poll(self, now: int | None = None, checkpoint: bool = False) -> int | None:
         """`STOPPED` if requested. Otherwise the nearest deadline, on this token's clock, or None.
@@ -193,31 +206,6 @@ def _merge(clock: Clock, view: View, parents_clock: Clock, own: int | None, abov
         if due is not None and (id(each) not in nearest or due < nearest[id(each)][1]):
             nearest[id(each)] = (each, due)
     return view[0], nearest.pop(id(clock), (clock, None))[1], tuple(nearest.values())
-
-
-def unless_open(answer: T) -> Callable[[Callable[[N], T]], Callable[[N], T]]:
-    """Decorate a read, so that it gives `answer` at once while the view shows an open token.
-
-    A decorator and not a method, since one more call would nearly double the cost of a check.
-    """
-
-    def decorate(read: Callable[[N], T]) -> Callable[[N], T]:
-        def shortcut(self: N) -> T:
-            if not self._live:
-                return answer
-            stamp, due, elsewhere = self._view
-            if (stamp is not _clear[0] and self._parents) or self._fate or elsewhere or _probes:
-                return read(self)
-            own = self._deadline
-            if own is not None and (due is None or own < due):
-                due = own
-            return answer if due is None or self._clock.now_ns() < due else read(self)
-
-        for name in ("__module__", "__name__", "__qualname__", "__doc__", "__annotations__"):
-            setattr(shortcut, name, getattr(read, name))  # as `functools.wraps`, but for the import
-        return shortcut
-
-    return decorate
 
 
 def _settle(target: Node) -> View:

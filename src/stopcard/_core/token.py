@@ -9,7 +9,7 @@ from . import clock as clocks
 from .changes import cancel, close
 from .durations import MILLISECOND, SECOND, least, optional_ns, show
 from .errors import stop_for
-from .node import STOPPED, Node, unless_open
+from .node import STOPPED, Node
 from .registration import Registration, require_plain_callable, run_callbacks
 from .wait import Wait
 from .watch import unwatch, watch
@@ -31,17 +31,10 @@ class CancellationToken(Node):
 
     __slots__ = ()
 
-    @unless_open(None)
-    def check(self) -> None:
-        """Raise `Cancelled` if the token is requested."""
-        if self._poll(None, True) is STOPPED:
-            raise stop_for(self)
-
     @property
-    @unless_open(False)
     def requested(self) -> bool:
         """Whether a stop has been asked for, here or in an ancestor, or a deadline has passed."""
-        return self._poll(None, True) is STOPPED
+        return self._live and self._poll(None, True) is STOPPED
 
     @property
     def reason(self) -> object | None:

@@ -34,9 +34,7 @@ class Guarded(Generic[T]):
 
     def __next__(self) -> T:
         try:
-            if (
-                self._token is NEVER and self._idle is None
-            ):  # a scope would add nothing to the current one
+            if self._token is NEVER and self._idle is None:  # a scope would add nothing
                 check()
                 return next(self._items)
             with Step(self._token, self._idle):
