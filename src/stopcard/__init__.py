@@ -50,10 +50,13 @@ else:
         """Load the workflows on first use: with `enum`, they would double the import time."""
         if name not in __all__:
             raise AttributeError(f"module 'stopcard' has no attribute {name!r}")
+        import sys
+
         from ._workflows import api
 
         globals().update({each: getattr(api, each) for each in api.__all__})
-        globals().pop("__getattr__", None)  # which slows every `stopcard.name` down
+        if getattr(sys, "_is_gil_enabled", lambda: True)():  # else a lookup may be half done
+            globals().pop("__getattr__", None)  # which slows every `stopcard.name` down
         return globals()[name]
 
     def __dir__():

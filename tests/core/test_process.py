@@ -202,3 +202,18 @@ def test_timers_still_run_when_no_further_thread_can_start():
         print(ran.wait(60))
     """)
     assert printed == "True"
+
+
+def test_the_clocks_threads_import_nothing_that_a_fork_could_cut_in_half():
+    printed = run_program("""
+        import sys, time, stopcard
+        source, ran = stopcard.CancellationSource(), []
+        for _ in range(2):
+            stopcard.CancellationSource(source.token).token.register(lambda: ran.append(1))
+        before = set(sys.modules)
+        source.cancel_after(0.05)
+        while len(ran) < 2:
+            time.sleep(0.01)
+        print(set(sys.modules) - before)
+    """)
+    assert printed == "set()"

@@ -1,13 +1,15 @@
 """The threads behind `SystemClock.call_at`.
 
 They are raw `_thread` threads: starting one takes no lock that a signal handler could find held,
-it inherits no context, and it never delays the interpreter's exit.
+it inherits no context, and it never delays the interpreter's exit. They import nothing, since a
+`fork` meanwhile would leave the child waiting for that import for ever.
 """
 
 from __future__ import annotations
 
 import os
 from _thread import allocate_lock, start_new_thread
+from heapq import heapify, heappop, heappush
 from time import monotonic_ns
 
 from .._typing import TYPE_CHECKING
@@ -99,8 +101,6 @@ class TimerThread:
                 log.warning("cannot start the timer thread: callbacks will miss their deadlines")
 
     def _keep_time(self) -> None:
-        from heapq import heapify, heappop, heappush
-
         inbox, bell, runners = self._inbox, self._bell, _Runners()
         heap: list[tuple[int, int, Timer]] = []
         while True:

@@ -233,13 +233,11 @@ def deliver(token: Node, *, apart: bool = False) -> None:
 
 
 def _run_apart(registrations: list[Registration]) -> None:
-    from functools import partial
-
     by_token: dict[object, list[Registration]] = {}
     for registration in registrations:
         by_token.setdefault(registration._place, []).append(registration)
     batches = list(by_token.values())
     for batch in batches[1:]:
-        SYSTEM.call_at(0, partial(run_callbacks, batch))
+        SYSTEM.call_at(0, lambda batch=batch: run_callbacks(batch))  # type: ignore[misc]
     if batches:
         run_callbacks(batches[0])
