@@ -4,6 +4,7 @@ import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import pytest
 
@@ -63,6 +64,13 @@ def test_an_error_in_a_callback_does_not_kill_the_timer_thread(error, caplog):
         source.token.register(fail)
         source.cancel_after(0.001)
         assert ran.wait(PATIENCE)
+
+
+def test_a_deadline_that_passes_while_it_is_being_set_still_runs_callbacks_on_the_clock():
+    source, threads = CancellationSource(), SimpleQueue()
+    source.token.register(lambda: threads.put(threading.get_ident()))
+    source.cancel_after(1e-9)
+    assert threads.get(timeout=PATIENCE) != threading.get_ident()
 
 
 @pytest.mark.parametrize("share_a_deadline", [False, True])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from .._typing import TYPE_CHECKING
 from .node import STALE, STOPPED, invalidate_views
 from .request import TIMED_OUT, Request
-from .watch import connect, deliver, tidy
+from .watch import connect, deliver, deliver_for_clock, tidy
 
 if TYPE_CHECKING:
     from .node import Node
@@ -91,4 +91,4 @@ def _refresh(token: Node) -> None:
     tidy(token)
     # The timer that was just dropped may have been about to deliver a request.
     if token._poll() is STOPPED:
-        deliver(token)
+        deliver_for_clock(token)

@@ -232,6 +232,14 @@ def deliver(token: Node, *, apart: bool = False) -> None:
         run_callbacks(due)
 
 
+def deliver_for_clock(token: Node) -> None:
+    """Deliver a request that this thread has only come across, and so should not pay for."""
+    if token._clock is SYSTEM:
+        SYSTEM.call_at(0, lambda: deliver(token, apart=True))
+    else:  # a timer in the past would wait for the clock's next move
+        deliver(token)
+
+
 def _run_apart(registrations: list[Registration]) -> None:
     by_token: dict[object, list[Registration]] = {}
     for registration in registrations:
