@@ -151,7 +151,7 @@ class Stage:
         return outcome_of(leaving)
 
     def _title(self) -> str:
-        budget = None if self._boundary is None else self._boundary._name
+        budget = self._boundary._name
         return f"stage {self._name!r}" + ("" if budget is None else f" of {budget!r}")
 
     def _explain_expiry(self, now: int) -> str:

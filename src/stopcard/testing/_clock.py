@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Self
 from .._core import clock as clocks
 from .._core.durations import SECOND, show, to_ns
 from .._core.wait import require_task
+from .._workflows.arguments import require_bool
 from ._sleepers import Sleepers
 
 if TYPE_CHECKING:
@@ -43,9 +44,7 @@ class ManualClock(clocks.Clock):
     """
 
     def __init__(self, auto_advance: bool = False) -> None:
-        if not isinstance(auto_advance, bool):
-            raise TypeError(f"auto_advance must be True or False, not {auto_advance!r}")
-        self.auto_advance = auto_advance
+        self.auto_advance = require_bool(auto_advance, "auto_advance")
         self._now = 0
         self._goal = 0  # where the clock stands once every advance under way has finished
         self._lock = RLock()

@@ -103,21 +103,20 @@ class AsyncioTask(Task):
 
 
 class _Parking:
-    __slots__ = ("future", "loop", "task")
+    __slots__ = ("future", "task")
 
     def __init__(self, task: AsyncioTask) -> None:
         self.task = task
-        self.loop = task.loop
-        self.future = self.loop.create_future()
+        self.future = task.loop.create_future()
 
     async def wait(self, seconds: float | None) -> None:
-        timer = None if seconds is None else self.loop.call_later(seconds, self.wake)
+        timer = None if seconds is None else self.task.loop.call_later(seconds, self.wake)
         try:
             await self.future
         finally:
             if timer is not None:
                 timer.cancel()
-        self.future = self.loop.create_future()
+        self.future = self.task.loop.create_future()
 
     def wake(self) -> None:
         if not self.future.done():
