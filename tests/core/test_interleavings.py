@@ -63,6 +63,13 @@ def read_downwards(world):
     return above and not below
 
 
+def read_afresh(world):
+    unrelated = CancellationSource()
+    CancellationSource(unrelated.token)
+    unrelated.cancel()  # which ends every view
+    return world.twig.token.requested
+
+
 OPERATIONS = {
     "cancel root": lambda w: cancel_and_read(w.root, w, "root"),
     "cancel side": lambda w: w.side.cancel("side"),
@@ -70,6 +77,7 @@ OPERATIONS = {
     "cancel twig": lambda w: w.twig.cancel("twig"),
     "postpone": lambda w: w.middle.cancel_after(12),
     "hasten": lambda w: w.root.cancel_after(1),
+    "hasten twig": lambda w: w.twig.cancel_after(1),
     "expire": lambda w: w.middle.cancel_after(0),
     "disarm": lambda w: w.middle.cancel_after(None),
     "close middle": lambda w: w.middle.close(),
@@ -78,6 +86,7 @@ OPERATIONS = {
     "unregister": lambda w: bool(w.registrations) and w.registrations[0].unregister(),
     "link": link,
     "read": lambda w: w.twig.token.requested,
+    "read afresh": read_afresh,
     "read downwards": read_downwards,
     "wait": lambda w: w.twig.token.wait(50),
     "time passes": lambda w: w.clock.skip(10),
@@ -152,8 +161,12 @@ BREAKAGES = {
         ("changes", "close", "fate.append(None)", "fate[:] = [None]"),
         ("close twig", "cancel side"),
     ),
+    "a writer overlooks a view that is being rebuilt": (
+        ("node", "Node._announce", "if _rebuilding:", "if False:"),
+        ("read afresh", "hasten twig"),
+    ),
     "a watcher does not announce the request that it finds": (
-        ("watch", "_add", "token._poll()", "pass"),
+        ("watch", "_add", "token._look()", "pass"),
         ("cancel side", "register"),
     ),
     "a newcomer trusts the timer of an old link": (

@@ -353,3 +353,14 @@ async def test_commit_inside_a_wait_on_a_coroutine_keeps_its_result(clock):
     with DeadlineBudget(4) as outer:
         assert await result_of_async(pay(clock), CancellationSource(timeout=1).token) == "paid"
     assert outer.report.ok
+
+
+@everywhere
+@pytest.mark.parametrize("limit", [None, 100])
+def test_a_stage_that_begins_after_an_inner_commit_still_checks_on_exit(clock, limit):
+    with pytest.raises(DeadlineExceeded), DeadlineBudget(1) as outer:
+        with DeadlineBudget(1) as inner, inner.commit(grace=1):
+            pass
+        with outer.stage("later", limit=limit):
+            clock.advance(1)
+    assert outcomes(outer.report) == [("later", "stopped")]

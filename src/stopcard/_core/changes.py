@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from .._typing import TYPE_CHECKING
-from .node import STALE, STOPPED, invalidate_views
-from .request import TIMED_OUT, Request
+from .node import STOPPED
+from .request import Request
+from .settle import STALE
 from .watch import connect, deliver, deliver_for_clock, tidy
 
 if TYPE_CHECKING:
@@ -16,9 +17,8 @@ def cancel(token: Node, reason: object, timed_out: bool = False) -> bool:
     request = None
     if token._poll() is not STOPPED and not token._fate:
         request = Request(token._clock, reason, timed_out)
-        token._live = True
         token._fate.append(request)
-    if token._poll() is STOPPED and token._watch:
+    if token._look() is STOPPED and token._watch:
         deliver(token)
     return request is not None and token._fate[0] is request
 
@@ -31,33 +31,20 @@ def close(token: Node) -> None:
     fate = token._fate
     if not fate:
         fate.append(None)
-    if fate[0] is None:
-        token._parents = ()
-        token._deadline = None
-        if token._shared:
-            invalidate_views()
-        if token._watch is not None:
-            tidy(token)
-
-
-def expire_in(token: Node, ns: int, now: int) -> None:
-    """Give a new token, which nobody else has yet, its deadline."""
-    if ns <= 0:
-        expire(token)
-    token._deadline = now + ns
-
-
-def expire(token: Node) -> None:
-    """Have the deadline pass now, after any request that was made at the same clock reading."""
-    cancel(token, TIMED_OUT, timed_out=True)
+    if fate[0] is not None:
+        token._look()
+        return
+    token._parents = ()
+    token._deadline = None
+    token._announce(None)
+    if token._watch is not None:
+        tidy(token)
 
 
 def set_deadline(token: Node, due: int | None) -> None:
     """Replace the deadline of a token that the caller has just read as open."""
-    token._live = True
     token._deadline = due
-    if token._shared:
-        invalidate_views()
+    token._announce(STALE)
     if token._watch is not None:
         _refresh(token)
 
@@ -67,7 +54,7 @@ def set_parents(token: Node, parents: tuple[Node, ...]) -> None:
     for parent in parents:
         parent._shared = True
     token._parents = parents
-    invalidate_views()  # its own view too
+    token._announce(STALE)
     if token._watch:
         connect(token)
         _refresh(token)
@@ -77,14 +64,9 @@ def retire(token: Node, parents: tuple[Node, ...]) -> None:
     """End the limit of a token that has just been read as open, and keep only these parents."""
     if not parents:
         close(token)
-        return
-    if token._deadline is not None:
-        set_deadline(token, None)
-    if parents != token._parents:
+    elif token._deadline is not None or parents != token._parents:
         token._parents = parents
-        token._view = STALE  # if a reader puts an old one back, its deadline only errs early
-        if token._shared:
-            invalidate_views()
+        set_deadline(token, None)
 
 
 def _refresh(token: Node) -> None:

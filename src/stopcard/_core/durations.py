@@ -20,7 +20,7 @@ _LARGEST = int(sys.float_info.max)
 
 def to_ns(duration: object, name: str) -> int | None:
     """Convert the argument called `name` to nanoseconds, or to None if it is infinite."""
-    if type(duration) is int and duration < _LARGEST:
+    if type(duration) is int and duration < 1_000_000_000:
         return duration * SECOND
     if type(duration) is float and -1e290 < duration < 1e290:
         return (duration * 1e9).__round__()

@@ -6,13 +6,13 @@ No lock is taken anywhere, so a signal handler or `__del__` may run between any 
    closed. Racing writers all append, and the first one wins.
 2. A token gets an ancestor's request only after the tokens in between have it, so closing one of
    those and passing through it cannot both succeed.
-3. `_view` caches what the ancestors amount to: that none is requested, and their nearest
-   deadlines. It holds for as long as its stamp is the current one.
-4. A parent is marked `_shared` before a child reads it, and a reader takes the stamp first. A
-   writer changes the token and then, if it is `_shared`, replaces the stamp. So a view that missed
-   the change does not hold.
-5. Whoever sees a fate replaces the stamp on its writer's behalf. Once one thread has seen a
-   request, then, no descendant can read as open.
+3. `_view` caches what the token amounts to: that it is open, and its nearest deadline. It holds
+   for as long as its stamp is the current one. A child starts from its parent's.
+4. A writer changes the token, and then `_announce`s that: no view that missed the change holds
+   afterwards. To that end a parent is marked `_shared` before a child reads it, and whoever
+   rebuilds a view is listed in `_rebuilding`. Both take the stamp before they read.
+5. Whoever sees a fate announces it on its writer's behalf. Once one thread has seen a request,
+   then, no descendant can read as open.
 """
 
 from __future__ import annotations
@@ -22,31 +22,28 @@ from . import clock as clocks
 from .errors import stop_for
 from .hooks import checkpoint as _probes
 from .request import TIMED_OUT, Request
+from .settle import STALE, Mixed, settle
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
     from .clock import Clock
+    from .settle import View
     from .watch import Watch
-
-    # The stamp, the nearest deadline on the token's own clock, and the nearest on each other one.
-    Deadlines = tuple[tuple[Clock, int], ...]
-    View = tuple[object, int | None, Deadlines]
 
 STOPPED = -(1 << 256)
 """What `_poll` returns for a requested token. Compare with `is`."""
 
-STALE: View = (None, None, ())
-_NO_VIEWS: dict[Node, View] = {}
-_QUICK_DEPTH = 12  # beyond which `_settle`, which is slower but does not recurse, takes over
+_REQUESTED: View = (None, STOPPED)  # and announced
+_QUICK_DEPTH = 12  # beyond which `settle`, which is slower but does not recurse, takes over
 
-# The view that all tokens without an inherited deadline share. It holds the current stamp.
-_clear: View = (object(), None, ())
+_stamp = object()
+_rebuilding: list[None] = []
 
 
 def invalidate_views() -> None:
-    global _clear
-    _clear = (object(), None, ())
+    global _stamp
+    _stamp = object()
 
 
 class Node:
@@ -58,53 +55,69 @@ class Node:
         "_clock_distance",  # links up to the ancestor that was given the clock; None if none was
         "_deadline",
         "_fate",
-        "_live",  # False while no request is possible, so that a check needs to read nothing else
         "_parents",
         "_shared",
-        "_view",
+        "_view",  # None while no request is possible, so that a check needs to read nothing else
         "_watch",
     )
 
-    _live: bool
-    _shared: bool
-
-    def __init__(self, parents: tuple[Node, ...], clock: Clock | None = None) -> None:
-        view, nearest, distance = _clear, clocks.default, None
+    def __init__(
+        self,
+        parents: tuple[Node, ...],
+        clock: Clock | None = None,
+        limit: int | None = None,
+        now: int | None = None,
+    ) -> None:
+        """It is due in `limit` nanoseconds: from `now`, if given, on its one parent's clock."""
+        distance = view = None
+        if clock is not None:
+            clock, distance = clocks.require_clock(clock), 0
+        else:
+            clock = clocks.default if now is None else parents[0]._clock
+        stamp = _stamp
         for parent in parents:
             if not parent._shared:
                 parent._shared = True  # invariant 4
-            if parent._live:
-                view = STALE
-            above = parent._clock_distance
-            if above is not None and (distance is None or above + 1 < distance):
-                nearest, distance = parent._clock, above + 1
-        if clock is None:
-            clock = nearest
-        else:
-            clock, distance = clocks.require_clock(clock), 0
+            if parent._clock_distance is not None and (
+                distance is None or parent._clock_distance + 1 < distance
+            ):
+                clock, distance, view = parent._clock, parent._clock_distance + 1, view and STALE
+            if (above := parent._view) is not None:
+                view = above if view is None and parent._clock is clock else STALE
         self._clock: Clock = clock
         self._clock_distance: int | None = distance
-        self._deadline: int | None = None
         self._fate: list[Request | None] = []
-        self._live = True
         self._parents = parents
-        self._shared = False
-        self._view = view
+        self._shared: bool = False
         self._watch: Watch | None = None
+        if limit is None:
+            self._deadline: int | None = None
+            self._view: View | None = (stamp, None) if view is None and parents else view
+            return
+        self._deadline = due = (clock.now_ns() if now is None else now) + limit
+        if limit <= 0:
+            self._begin_expired()
+        elif view is None:
+            self._view = (stamp, due)
+        else:
+            self._view = (view[0], due) if view[1] is None or due < view[1] else view
+
+    def _begin_expired(self) -> None:
+        """Time out now, which is after any request that was made at the same clock reading."""
+        due, self._deadline, self._view = self._deadline, None, STALE
+        if self._poll() is not STOPPED:
+            self._fate.append(Request(self._clock, TIMED_OUT, True))
+        self._deadline, self._view = due, _REQUESTED
 
     def check(self) -> None:
         """Raise `Cancelled` if the token is requested."""
-        if not self._live:
+        # This sits in inner loops, so it reads the view itself, and spares the call of `_poll`.
+        if (view := self._view) is None:
             return
-        # This sits in inner loops, so it spares the call while the view shows an open token.
-        stamp, due, elsewhere = self._view
-        if (stamp is _clear[0] or not self._parents) and not (self._fate or elsewhere or _probes):
-            own = self._deadline
-            if own is not None and (due is None or own < due):
-                due = own
-            if due is None or self._clock.now_ns() < due:
-                return
-        if self._poll(None, True) is STOPPED:
+        stamp, due = view
+        if stamp is _stamp and (due is None or self._clock.now_ns() < due):
+            return
+        if self._look(None, True) is STOPPED:
             raise stop_for(self)
 
     def _poll(self, now: int | None = None, checkpoint: bool = False) -> int | None:
@@ -112,33 +125,52 @@ class Node:
 
         `now` is a reading of this token's clock, for a caller that has one already.
         """
-        if checkpoint and _probes:
+        if (view := self._view) is None:
+            return None
+        stamp, due = view
+        if stamp is _stamp and (
+            due is None or (self._clock.now_ns() if now is None else now) < due
+        ):
+            return due
+        return self._look(now, checkpoint)
+
+    def _look(self, now: int | None = None, checkpoint: bool = False) -> int | None:
+        """As `_poll`, without trusting this token's own view."""
+        if _probes and checkpoint:
             for probe in _probes.copy():
                 probe(self)
-        if self._fate:
-            if self._shared:  # invariant 5
-                invalidate_views()
-                self._shared = False
-            return None if self._fate[0] is None else STOPPED
-        due = self._deadline
-        if self._parents:
-            view = self._view
-            if view is not _clear and view[0] is not _clear[0]:
-                view = self._inherit(_clear, _NO_VIEWS, _QUICK_DEPTH) or _settle(self)
-                if self._fate:
-                    return self._poll()
-            if view is not _clear:
-                _, inherited, elsewhere = view
-                if inherited is not None and (due is None or inherited < due):
-                    due = inherited
-                if elsewhere:
-                    now = self._clock.now_ns() if now is None else now
-                    nearest = now + min(when - clock.now_ns() for clock, when in elsewhere)
-                    due = nearest if due is None else min(due, nearest)
-        if due is None or (self._clock.now_ns() if now is None else now) < due:
-            return due
-        _settle(self)
-        return self._poll()
+        fate = self._fate
+        if not fate:
+            now = self._clock.now_ns() if now is None else now
+            _rebuilding.append(None)
+            try:
+                view = None if _probes else self._rebuild(_stamp, _QUICK_DEPTH)
+                if view is None or (view[1] is not None and view[1] <= now):
+                    view = settle(self, _stamp)
+            finally:
+                _rebuilding.pop()
+            if not fate:
+                stamp, due = view
+                if type(stamp) is Mixed:
+                    nearest = now + min(when - clock.now_ns() for clock, when in stamp.elsewhere)
+                    return nearest if due is None else min(due, nearest)
+                return due
+        if fate[0] is None:
+            if self._view is not None:
+                self._announce(None)  # invariant 5
+            return None
+        if self._view is not _REQUESTED:
+            self._announce(STALE)
+            self._view = _REQUESTED
+        return STOPPED
+
+    def _announce(self, view: View | None) -> None:
+        """Replace the view after a change, and end every other that rests on it (invariant 4)."""
+        if _rebuilding:  # someone may be about to put the old one back
+            invalidate_views()
+        self._view = view
+        if self._shared:
+            invalidate_views()
 
     def _left(self, checkpoint: bool = False) -> int | None:
         """Nanoseconds to the nearest deadline: None without one, and 0 if and only if requested."""
@@ -146,32 +178,27 @@ class Node:
         due = self._poll(now, checkpoint)
         return None if due is None else 0 if due is STOPPED else max(1, due - now)
 
-    def _inherit(self, clear: View, known: dict[Node, View], depth: int) -> View | None:
-        """Rebuild the view from the parents', and theirs up to `depth` levels further if need be.
+    def _rebuild(self, stamp: object, depth: int) -> View | None:
+        """Make a view from the parents', and theirs up to `depth` levels further if need be.
 
-        Return None if that finds a request, or is not enough.
+        Return None if that meets a fate or another clock, or is not enough.
         """
-        view = clear
+        if self._fate:
+            return None
+        due = self._deadline
         for parent in self._parents:
-            if parent._fate:
-                if parent._poll() is None:  # closed; and see invariant 5
-                    continue
-                return None
-            own, above = parent._deadline, clear
-            if parent._parents:
-                above = known.get(parent) or parent._view
-                if above[0] is not clear[0]:
-                    rebuilt = parent._inherit(clear, known, depth - 1) if depth else None
-                    if rebuilt is None:
-                        return None
-                    above = rebuilt
-            if own is None and above is clear:
+            if (above := parent._view) is None:
                 continue
-            if view is clear and parent._clock is self._clock and (own is None or above is clear):
-                view = above if own is None else (clear[0], own, ())
-            else:
-                view = _merge(self._clock, view, parent._clock, own, above)
-        self._view = view
+            if above[0] is not stamp:
+                above = parent._rebuild(stamp, depth - 1) if depth else None
+                if above is None:
+                    return None
+            if (inherited := above[1]) is not None:
+                if parent._clock is not self._clock:
+                    return None
+                if due is None or inherited < due:
+                    due = inherited
+        self._view = view = (stamp, due)
         return view
 
     def _request(self) -> Request | None:
@@ -196,67 +223,3 @@ class Node:
                 if parent not in seen and admit(parent):
                     seen.add(parent)
                     found.append(parent)
-
-
-def _merge(clock: Clock, view: View, parents_clock: Clock, own: int | None, above: View) -> View:
-    """Add a parent's `own` deadline, and its view `above`, to the `view` of a token on `clock`."""
-    nearest: dict[int, tuple[Clock, int]] = {}  # by id: a clock need not be hashable
-    near = (clock, view[1]), (parents_clock, own), (parents_clock, above[1])
-    for each, due in (*near, *view[2], *above[2]):
-        if due is not None and (id(each) not in nearest or due < nearest[id(each)][1]):
-            nearest[id(each)] = (each, due)
-    return view[0], nearest.pop(id(clock), (clock, None))[1], tuple(nearest.values())
-
-
-def _settle(target: Node) -> View:
-    """Give `target` and its ancestors, top down, each its earliest request or a fresh view."""
-    clear = _clear
-    readings: dict[int, int] = {}
-    known: dict[Node, View] = {}  # not read back from the tokens, where other walks write too
-    stack = [target]
-    while stack:
-        node = stack[-1]
-        if node._fate or node in known:
-            stack.pop()
-            continue
-        earliest = None
-        view: View | None = node._view
-        if not _holds(node._view, clear, node._clock, readings):
-            parents, height = node._parents, len(stack)
-            for parent in parents:
-                if not parent._fate and parent not in known:
-                    stack.append(parent)  # invariant 2
-            if len(stack) > height:
-                continue
-            view = node._inherit(clear, known, 0)
-            for parent in parents:
-                request = parent._request()
-                if request is not None and (earliest is None or request.precedes(earliest)):
-                    earliest = request
-        if node._deadline is not None:
-            # The clock first: a deadline that is read first may be postponed before it passes.
-            now, due = _read(node._clock, readings), node._deadline
-            if due is not None and due <= now:
-                request = Request(node._clock, TIMED_OUT, True, due)
-                if earliest is None or request.precedes(earliest):
-                    earliest = request
-        if earliest is not None:
-            node._fate.append(earliest)
-        elif view is not None:
-            known[node] = view
-    return known.get(target, STALE)
-
-
-def _holds(view: View, clear: View, clock: Clock, readings: dict[int, int]) -> bool:
-    """Whether `view` is up to date, and none of its deadlines has passed."""
-    stamp, due, elsewhere = view
-    if stamp is not clear[0] or (due is not None and due <= _read(clock, readings)):
-        return False
-    return not elsewhere or all(_read(other, readings) < when for other, when in elsewhere)
-
-
-def _read(clock: Clock, readings: dict[int, int]) -> int:
-    """One reading for a whole walk, so that no deadline is passed over for a later one."""
-    if id(clock) not in readings:
-        readings[id(clock)] = clock.now_ns()
-    return readings[id(clock)]

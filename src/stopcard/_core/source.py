@@ -6,7 +6,7 @@ from .._typing import TYPE_CHECKING
 from . import changes
 from .durations import SECOND, optional_ns, show, to_ns
 from .errors import DeadlineExceeded, stop_absorbed, take_stops
-from .node import STOPPED
+from .request import TIMED_OUT
 from .token import CancellationToken, require_token
 
 if TYPE_CHECKING:
@@ -44,12 +44,9 @@ class CancellationSource:
         for parent in parents:
             if type(parent) is not CancellationToken:
                 require_token(parent, "parent")
-        self.token = token = CancellationToken(parents, clock)
+        limit = None if timeout is None else to_ns(timeout, "timeout")
+        self.token = CancellationToken(parents, clock, limit)
         self._limit = timeout  # only for the message of `DeadlineExceeded`
-        if timeout is not None and (ns := to_ns(timeout, "timeout")) is not None:
-            changes.expire_in(token, ns, token._clock.now_ns())
-        elif not parents:
-            token._live = False
 
     def cancel(self, reason: object = "cancelled") -> bool:
         """Request the token, and run the callbacks. Return True if this call made the request."""
@@ -63,11 +60,13 @@ class CancellationSource:
         ns = optional_ns(delay, "delay")
         token = self.token
         now = token._clock.now_ns()
-        if token._poll(now) is STOPPED or token._fate:
+        token._poll(now)
+        if token._fate:
+            token._look()
             return
         self._limit = delay
         if ns is not None and ns <= 0:
-            changes.expire(token)
+            changes.cancel(token, TIMED_OUT, timed_out=True)
         else:
             changes.set_deadline(token, None if ns is None else now + ns)
 

@@ -34,7 +34,7 @@ class CancellationToken(Node):
     @property
     def requested(self) -> bool:
         """Whether a stop has been asked for, here or in an ancestor, or a deadline has passed."""
-        return self._live and self._poll(None, True) is STOPPED
+        return self._view is not None and self._poll(None, True) is STOPPED
 
     @property
     def reason(self) -> object | None:
@@ -86,7 +86,7 @@ class CancellationToken(Node):
         require_plain_callable(callback, "callback")
         registration = Registration(callback, unwatch, self)
         watch(self, registration)
-        if self._live and self._poll() is STOPPED:
+        if self._poll() is STOPPED:
             unwatch(self, registration)
             run_callbacks((registration,))
         return registration
@@ -155,7 +155,6 @@ require_token = CancellationToken._require
 NEVER = CancellationToken(())
 """The token that is never requested."""
 close(NEVER)
-NEVER._live = False
 
 
 def joined(token: CancellationToken, other: CancellationToken) -> CancellationToken:

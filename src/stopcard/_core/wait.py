@@ -97,7 +97,7 @@ class Wait:
 
     def _begin(self) -> None:
         watch(self.token, self)
-        if self.done is not None and self.done._live:
+        if self.done is not None:
             watch(self.done, self)
         if self.clock is not SYSTEM and self.patience() != 0:
             if self.until is not None:

@@ -96,7 +96,7 @@ def watch(token: Node, watcher: Registration | Waker) -> None:
 def _add(token: Node, watcher: object, child: Node | None) -> bool:
     """Add a watcher, and return whether the token needs connecting."""
     if token._fate:
-        token._poll()  # so that the caller's read of a descendant cannot miss it
+        token._look()  # so that the caller's read of a descendant cannot miss it
         return False
     watchers = token._watch
     if watchers is None:

@@ -13,7 +13,7 @@ from .._typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
-    from typing import Any
+    from typing import Any, Literal
 
     from .._core.node import Node
     from .._core.tasks.task import Task
@@ -29,12 +29,11 @@ class Scope:
     __slots__ = (
         "_undo",
         "boundary",  # the innermost one that `token` follows, kept for the layer above
-        "committed",  # a commit has completed inside, so the exit check is skipped
-        "dropped",  # lapsed for good, whatever becomes of the token
         "lapsed",  # ended unrequested: tasks that still have it fall back to `outer`
         "outer",
         "task",
         "token",
+        "waiver",  # why the exit check is skipped: a commit inside has completed, or `drop`
     )
 
     def __init__(
@@ -43,12 +42,13 @@ class Scope:
         self.token = token
         self.outer = outer
         self.boundary = boundary
-        self.committed = self.dropped = self.lapsed = False
+        self.lapsed = False
+        self.waiver: Literal["commit", "drop"] | None = None
         self.task: Task | None = None
         if (native := running_task()) is not None:
             self.task = task = adapters[type(native)](native)
             task.enter(token, outer.task, private, armed)
-        self._undo: Any = _innermost.set(self)
+        self._undo: Any = _variable.set(self)
 
     def leave(
         self, error: BaseException | None, now: int | None, check: bool
@@ -59,14 +59,14 @@ class Scope:
         normal exit. `lapsed` then says whether the token was open.
         """
         try:
-            _innermost.reset(self._undo if _get() is self else None)  # type: ignore[arg-type]
+            _variable.reset(self._undo if innermost() is self else None)  # type: ignore[arg-type]
         except (TypeError, ValueError):  # not the innermost, or not the context it was entered in
             return self._leave_out_of_order(error)
         self._undo = None
         if (task := self.task) is not None:
             self.task = None
             error = task.leave(self.token, error)
-        if error is not None or self.committed:
+        if error is not None or self.waiver is not None:
             check = False
         if self.token._poll(now, check) is not STOPPED:
             self.lapsed = True
@@ -74,27 +74,31 @@ class Scope:
             return stop_for(self.token)
         return error
 
+    def can_lend(self) -> bool:
+        """Whether a block with this scope's token can do without a scope of its own."""
+        if self.waiver is not None:  # the block's exit check is still due
+            return False
+        native = running_task()
+        return native is None or (self.task is not None and self.task.can_lend(native))
+
     def pass_exit(self, error: BaseException | None, now: int, check: bool) -> BaseException | None:
         """As `leave`, for a block inside this scope that has borrowed it. The scope stays open."""
-        if _get() is not self and not self.lapsed and current_scope() is not self:
+        if innermost() is not self and not self.lapsed and current_scope() is not self:
             return error if isinstance(error, GeneratorExit) else _out_of_order(error)
-        if (
-            check
-            and error is None
-            and not self.committed
-            and self.token._poll(now, True) is STOPPED
-        ):
-            return stop_for(self.token)
+        if self.task is not None and (error is not None or self.task.interrupts):
+            error = self.task.pass_exit(self.token, error)
+        if check and error is None and self.waiver is None:
+            return stop_for(self.token) if self.token._poll(now, True) is STOPPED else None
         return error
 
     def drop(self) -> None:
         """Stop being current, and stop interrupting, although the block has not been left."""
-        self.lapsed = self.dropped = self.committed = True
+        self.lapsed, self.waiver = True, "drop"
         if (task := self.task) is not None:
             task.token = NEVER
 
     def _leave_out_of_order(self, error: BaseException | None) -> BaseException | None:
-        chain, undo = list(_get().chain()), self._undo
+        chain, undo = list(innermost().chain()), self._undo
         here = self in chain
         # Give up the scopes inside too, so that none of them stops anything later.
         for scope in chain[: chain.index(self) + 1] if here else [self]:
@@ -127,14 +131,15 @@ def _out_of_order(error: BaseException | None) -> RuntimeError:
 
 OUTSIDE = object.__new__(Scope)
 OUTSIDE.token, OUTSIDE.boundary, OUTSIDE.task = NEVER, None, None
-OUTSIDE.committed = OUTSIDE.lapsed = False
+OUTSIDE.lapsed, OUTSIDE.waiver = False, None
 
-_innermost = ContextVar("stopcard.scope", default=OUTSIDE)
-_get = _innermost.get
+_variable = ContextVar("stopcard.scope", default=OUTSIDE)
+innermost = _variable.get
+"""The scope that was entered last, even if it has lapsed."""
 
 
 def current_scope() -> Scope:
-    scope = _get()
+    scope = innermost()
     while scope.lapsed:
         scope = scope.outer
     return scope
@@ -147,9 +152,9 @@ def current_token() -> CancellationToken:
 
 def check() -> None:
     """Raise `Cancelled` if the current token is requested."""
-    scope = _get()
+    scope = innermost()
     token = (current_scope() if scope.lapsed else scope).token
-    if token._live:
+    if token._view is not None:
         token.check()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from .._core import log
-from .._core.changes import close, expire_in
+from .._core.changes import close
 from .._core.durations import SECOND, optional_ns, show
 from .._core.errors import DeadlineExceeded, take_stops
 from .._core.node import STOPPED
@@ -22,10 +22,9 @@ if TYPE_CHECKING:
 
 def open_shield(grace: int | None, beside: Node) -> Scope:
     """Open a scope that follows no other, on the clock that a child of `beside` would have."""
-    token = CancellationToken((beside,))
-    token._parents = ()
-    if grace is not None:
-        expire_in(token, grace, token._clock.now_ns())
+    distance = beside._clock_distance
+    token = CancellationToken((), None if distance is None else beside._clock, grace)
+    token._clock_distance = None if distance is None else distance + 1
     outer = current_scope()
     opened = Scope(token, outer, None, private=True, armed=True)
     if opened.task is not None:

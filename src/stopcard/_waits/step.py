@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._core.changes import expire_in, set_deadline
+from .._core.changes import set_deadline
 from .._core.clock import SYSTEM
 from .._core.durations import SECOND, show
 from .._core.errors import DeadlineExceeded, stop_for, take_stops
@@ -30,8 +30,7 @@ class Step:
         token = self._base = joined(self._given, outer.token)
         token.check()
         if self._idle is not None:
-            token = CancellationToken((token,))
-            expire_in(token, self._idle, token._clock.now_ns())
+            token = CancellationToken((token,), None, self._idle)
         private = token is not self._given and token is not outer.token
         self._scope = Scope(token, outer, outer.boundary, private, True)
         self._wait = None

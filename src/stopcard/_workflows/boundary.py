@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from types import CoroutineType
 
-from .._core.changes import expire_in, retire, set_parents
+from .._core.changes import retire, set_parents
 from .._core.errors import stop_absorbed, stop_for, without_stops
 from .._core.node import STOPPED
 from .._core.source import abandon
 from .._core.token import NEVER, CancellationToken, require_token
-from .._scopes.current import Scope, current_scope
+from .._scopes.current import OUTSIDE, Scope, current_scope, innermost
 from .._typing import TYPE_CHECKING, TypeVar
 from .arguments import NOT_RUN_YET, require_bool, require_finished, require_name
 from .listeners import listeners, publish
@@ -48,7 +48,7 @@ class Boundary:
     _commit: str | None = None  # its name, once one has begun
 
     # Set together with `_kind`.
-    _entries: int  # how much of the journal had been written
+    _written: Journal  # the journal as it was then
     _report: StopReport[Any] | None  # made when somebody wants it
 
     def __init__(
@@ -65,7 +65,7 @@ class Boundary:
         if name is not None:
             self._name = name if type(name) is str else require_name(name)
         parents: tuple[Node, ...] = ()
-        if (around := current_scope().token) is not NEVER:
+        if innermost() is not OUTSIDE and (around := current_scope().token) is not NEVER:
             parents = self._around = (around,)
         if deadline is not NEVER:
             self._deadline = require_token(deadline, "deadline")
@@ -73,13 +73,14 @@ class Boundary:
         if caller is not NEVER:
             self._caller = require_token(caller, "caller")
             parents = (caller,) + parents  # noqa: RUF005
-        self._token = token = CancellationToken(parents, clock)
-        self._started = now = token._clock.now_ns()
+        self._token = token = CancellationToken(parents, clock, allowance)
+        if allowance is None:
+            self._started = token._clock.now_ns()
+        else:  # the same reading, which nobody can have replaced yet
+            self._started = token._deadline - allowance  # type: ignore[operator]
         self._allowance = allowance
-        if allowance is not None:
-            expire_in(token, allowance, now)
         self._journal: Journal = []
-        self._scope: Scope | None = None  # from entry until exit
+        self._scope: Scope | None = None  # from entry; `OUTSIDE` after the exit
         self._ended: int | None = None
         self._kind: StopKind | None = None
 
@@ -123,10 +124,10 @@ class Boundary:
 
         `now` is the start time, for a caller that has only just made the boundary.
         """
-        if self._scope is not None or self._ended is not None:
+        if self._scope is not None:
             raise RuntimeError("a budget is spent once: make a new one for each run")
-        token, outer = self._token, current_scope()
-        if outer.token is not NEVER and outer.token not in self._around:
+        token, outer = self._token, innermost()
+        if outer is not OUTSIDE and (outer := current_scope()).token not in self._around:
             self._follow(outer.token)
         self._scope = Scope(token, outer, self, True, self._interrupt)
         if token._poll(now, True) is not STOPPED:
@@ -138,7 +139,7 @@ class Boundary:
     def _follow(self, around: CancellationToken) -> None:
         """Link the scope that the boundary is entered in, since it was made in another."""
         token = self._token
-        if around is token:
+        if around is token or around is NEVER:
             return
         if token in around._lineage():
             raise RuntimeError("a budget cannot be entered inside one of its own stages or scopes")
@@ -149,7 +150,7 @@ class Boundary:
     def _close(self, error: BaseException | None, value: object) -> bool:
         """Return True if there is a report, or False to let `error` go on. Raise anything else."""
         scope: Scope = self._scope  # type: ignore[assignment]
-        self._scope = None
+        self._scope = OUTSIDE
         now = self._token._clock.now_ns()
         leaving = scope.leave(error, now, True)
         if self._kind is not None:  # it was released
@@ -177,7 +178,7 @@ class Boundary:
         rest = without_stops(leaving, token)
         if rest is not None:
             abandon(token, rest)
-            scope.lapsed = scope.dropped  # else child tasks keep the token, now requested
+            scope.lapsed = scope.waiver == "drop"  # else child tasks keep the token, now requested
             if rest is error:
                 return False
             if rest is not leaving:
@@ -199,7 +200,7 @@ class Boundary:
         if scope is None:
             raise RuntimeError("a budget can be released only while it is running")
         now = token._clock.now_ns()
-        late = token._poll(now) is STOPPED and not scope.committed
+        late = token._poll(now) is STOPPED and scope.waiver is None
         scope.drop()
         if late:
             inside = list(current_scope().chain())
@@ -220,7 +221,7 @@ class Boundary:
 
     def _conclude(self, kind: StopKind, now: int, value: object) -> None:
         self._ended = now
-        self._entries = len(self._journal)
+        self._written, self._journal = self._journal, []  # a stage that ends later was running
         self._report = None
         self._kind = kind
         if listeners:
@@ -240,8 +241,6 @@ class Boundary:
         report._allowance = self._allowance
         report._started = self._started
         report._ended = self._ended  # type: ignore[assignment]
-        report._journal = self._journal
-        report._entries = self._entries
-        report._stages = None
+        report._stages = self._written
         self._report = report
         return report

@@ -85,7 +85,7 @@ class Commit:
             budget._journal.append((self._began, token._clock.now_ns(), outcome))
             if outcome == "completed":
                 for scope in self._around:
-                    scope.committed = True
+                    scope.waiver = scope.waiver or "commit"
             if budget._around and token._poll() is not STOPPED:
                 changes.set_parents(token, budget._around)
             _hold(self._held, -1)

@@ -46,20 +46,16 @@ class StopReport(Generic[T_co]):
         "_allowance",  # nanoseconds, if the boundary had a limit of its own
         "_caller",
         "_ended",
-        "_entries",  # how much of `_journal` had been written at the end
-        "_journal",
         "_kind",
         "_name",
         "_reason",
-        "_stages",
+        "_stages",  # the journal, until it is first read
         "_started",
         "_value",
     )
 
     _allowance: int | None
     _caller: CancellationToken | None
-    _entries: int
-    _journal: Journal
 
     def __init__(
         self,
@@ -79,7 +75,7 @@ class StopReport(Generic[T_co]):
         self._reason = reason
         self._name = name
         self._started, self._ended = 0, to_ns(elapsed, "elapsed") or 0
-        self._stages: tuple[StageRecord, ...] | None = tuple(stages)
+        self._stages: tuple[StageRecord, ...] | Journal = tuple(stages)
         self._allowance = self._caller = None
 
     @property
@@ -115,9 +111,10 @@ class StopReport(Generic[T_co]):
     @property
     def stages(self) -> tuple[StageRecord, ...]:
         """A record for each stage that began, in order of start."""
-        if self._stages is None:
-            self._stages = read_journal(self._journal[: self._entries], self._started, self._ended)
-        return self._stages
+        stages = self._stages
+        if isinstance(stages, list):
+            self._stages = stages = read_journal(stages, self._started, self._ended)
+        return stages
 
     def unwrap(self) -> T_co:
         """Return the value, or carry the stop on as an exception.

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from .._core.changes import expire_in, set_deadline
+from .._core.changes import set_deadline
 from .._core.durations import SECOND, least, show, to_ns
 from .._core.errors import DeadlineExceeded, stop_for, take_stops, without_stops
 from .._core.node import STOPPED
-from .._core.tasks import running_task
 from .._core.token import NEVER, CancellationToken, joined
 from .._scopes.current import Scope, current_scope
 from .._typing import TYPE_CHECKING, overload
@@ -72,7 +71,7 @@ class Stage:
         if self._terms is None or (token := self._own_token(now, due, self._terms)) is None:
             self._began: Began = (self._name, now, due, None, None)
             boundary._journal.append(self._began)
-            if base is outer.token and follows is outer.boundary and running_task() is None:
+            if base is outer.token and follows is outer.boundary and outer.can_lend():
                 self._scope: Scope | None = None
             else:
                 self._scope = Scope(base, outer, follows, False, boundary._interrupt)
@@ -93,8 +92,7 @@ class Stage:
             base, follows = reach_budget(self._boundary, base), self._boundary
         clock = self._boundary._token._clock
         if base._clock is not clock:  # one reading must serve the check, the share and the record
-            base = CancellationToken((base,))
-            base._clock = clock
+            base = CancellationToken((base,), clock)
         return base, self._boundary, follows
 
     def _own_token(self, now: int, due: int | None, terms: Terms) -> CancellationToken | None:
@@ -110,10 +108,7 @@ class Stage:
                     self._explain_no_share(None if due is None else due - now, reserve)
                 )
             share = 0
-        token = CancellationToken((self._base,))
-        token._clock = self._base._clock
-        expire_in(token, share, now)
-        return token
+        return CancellationToken((self._base,), None, share, now)
 
     def __exit__(
         self,

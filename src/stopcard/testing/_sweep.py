@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from .. import CancellationSource, observe, observe_async
 from .._core import hooks
+from .._core.node import invalidate_views
 from .._scopes.current import own_task
 from .._workflows.arguments import require_callable
 
@@ -42,6 +43,7 @@ class _Run:
                 self.pass_checkpoint()
 
         hooks.checkpoint.append(probe)
+        invalidate_views()
         try:
             yield
         finally:

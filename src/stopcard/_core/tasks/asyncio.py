@@ -61,6 +61,18 @@ class AsyncioTask(Task):
             return stop_for(token)
         return error
 
+    def can_lend(self, native: object) -> bool:
+        task = self.native
+        return native is task and not self.interrupts and task.cancelling() == self.baseline
+
+    def pass_exit(self, token: Node, error: BaseException | None) -> BaseException | None:
+        if _get_running_loop() is not self.loop or current_task() is not self.native:
+            return error
+        inner = AsyncioTask(self.native)  # the hold that the block would have had
+        inner.outer, inner.baseline, inner.idle_cancels = self, self.baseline, self.idle_cancels
+        inner.interrupts, self.interrupts = self.interrupts, 0
+        return inner.close(token, error)
+
     def interrupt(self) -> None:
         if sys.version_info < (3, 13):
             others = self.native.cancelling() - self.baseline - (self.interrupts - 1)

@@ -87,7 +87,7 @@ class Task:
             if source is not covered:
                 self.watched += (source,)
                 watch(source, self)
-                if source._live and source._poll() is STOPPED:
+                if source._poll() is STOPPED:
                     self.wake()
 
     def leave(self, token: Node, error: BaseException | None) -> BaseException | None:
@@ -202,6 +202,14 @@ class Task:
     async def pause(self, seconds: float) -> None:
         """The framework's own sleep."""
         raise NotImplementedError
+
+    def can_lend(self, native: object) -> bool:
+        """Whether this hold can serve a block that the task `native` is about to enter."""
+        return False
+
+    def pass_exit(self, token: Node, error: BaseException | None) -> BaseException | None:
+        """As `close`, for such a block. It may be in another thread, which has no use for it."""
+        return error
 
     def has_result(self) -> bool:
         """Whether an interrupt now would replace something that the task is about to receive."""

@@ -1,0 +1,99 @@
+"""The general read: any depth, any number of clocks, and any requests. See `node`'s invariants."""
+
+from __future__ import annotations
+
+from .._typing import TYPE_CHECKING
+from .hooks import checkpoint as _probes
+from .request import TIMED_OUT, Request
+
+if TYPE_CHECKING:
+    from .clock import Clock
+    from .node import Node
+
+    View = tuple[object, int | None]  # the stamp, and the nearest deadline on the token's clock
+    Deadlines = tuple[tuple[Clock, int], ...]
+
+STALE: View = (None, None)
+
+
+class Mixed:
+    """Stands in for the stamp of a view that has deadlines on other clocks too."""
+
+    __slots__ = ("elsewhere", "stamp")
+
+    def __init__(self, stamp: object, elsewhere: Deadlines) -> None:
+        self.stamp = stamp
+        self.elsewhere = elsewhere
+
+
+def settle(target: Node, stamp: object) -> View:
+    """Give `target` and its ancestors, top down, each its earliest request or a fresh view."""
+    readings: dict[int, int] = {}
+    known: dict[Node, View] = {}  # not read back from the tokens, where other walks write too
+    stack = [target]
+    while stack:
+        node = stack[-1]
+        if node._fate or node in known:
+            stack.pop()
+            continue
+        view = node._view or (stamp, None)
+        if _holds(view, stamp, node._clock, readings):
+            known[node] = view
+            continue
+        parents, height = node._parents, len(stack)
+        earliest = None
+        for parent in parents:
+            if parent._fate:
+                parent._look()  # invariant 5
+                request = parent._fate[0]
+                if request is not None and (earliest is None or request.precedes(earliest)):
+                    earliest = request
+            elif parent not in known:
+                stack.append(parent)  # invariant 2
+        if len(stack) > height:
+            continue
+        # The clock first: a deadline that is read first may be postponed before it passes.
+        now, due = _read(node._clock, readings), node._deadline
+        if due is not None and due <= now:
+            request = Request(node._clock, TIMED_OUT, True, due)
+            if earliest is None or request.precedes(earliest):
+                earliest = request
+        if earliest is not None:
+            node._fate.append(earliest)
+            continue
+        above = [(parent._clock, known[parent]) for parent in parents if parent in known]
+        known[node] = view = _merge(stamp, [(node._clock, (stamp, due)), *above])
+        if not _probes:  # which hear only of the reads that find no view
+            node._view = view
+    return known.get(target, STALE)
+
+
+def _deadlines(clock: Clock, view: View) -> Deadlines:
+    stamp, due = view
+    elsewhere = stamp.elsewhere if type(stamp) is Mixed else ()
+    return elsewhere if due is None else ((clock, due), *elsewhere)
+
+
+def _merge(stamp: object, views: list[tuple[Clock, View]]) -> View:
+    """The nearest deadline on each clock, as a view on the first one."""
+    nearest: dict[int, tuple[Clock, int]] = {}  # by id: a clock need not be hashable
+    for each in views:
+        for clock, when in _deadlines(*each):
+            if id(clock) not in nearest or when < nearest[id(clock)][1]:
+                nearest[id(clock)] = (clock, when)
+    _, due = nearest.pop(id(views[0][0]), STALE)
+    return Mixed(stamp, tuple(nearest.values())) if nearest else stamp, due
+
+
+def _holds(view: View, stamp: object, clock: Clock, readings: dict[int, int]) -> bool:
+    """Whether `view` is up to date, and none of its deadlines has passed."""
+    if (view[0].stamp if type(view[0]) is Mixed else view[0]) is not stamp:
+        return False
+    return all(_read(each, readings) < when for each, when in _deadlines(clock, view))
+
+
+def _read(clock: Clock, readings: dict[int, int]) -> int:
+    """One reading for a whole walk, so that no deadline is passed over for a later one."""
+    if id(clock) not in readings:
+        readings[id(clock)] = clock.now_ns()
+    return readings[id(clock)]
