@@ -193,8 +193,9 @@ def fan_out(children=10_000):
         took = 0
         for _ in range(count):
             parent, ran = CancellationSource(), []
-            for _ in range(children):
-                CancellationSource(parent.token).token.register(lambda ran=ran: ran.append(1))
+            kept = [CancellationSource(parent.token).token for _ in range(children)]
+            for child in kept:
+                child.register(lambda ran=ran: ran.append(1))
             took += time_cancel(parent, ran)
         return took
 
@@ -203,8 +204,9 @@ def fan_out(children=10_000):
         for _ in range(count):
             ran = []
             with cancelscope.CancelScope() as parent:
-                for _ in range(children):
-                    child = contextvars.copy_context().run(cancelscope.CancelScope().__enter__)
+                kept = [cancelscope.CancelScope() for _ in range(children)]
+                for child in kept:
+                    contextvars.copy_context().run(child.__enter__)
                     child.on_cancel(lambda _, ran=ran: ran.append(1))
                 took += time_cancel(parent, ran)
         return took

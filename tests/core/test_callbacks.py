@@ -220,3 +220,12 @@ async def test_an_async_wait_ends_at_its_timeout_or_a_request_from_another_threa
 def test_an_async_wait_outside_any_task_says_so():
     with pytest.raises(RuntimeError, match="asyncio or trio task"):
         NEVER.wait_async().send(None)
+
+
+def test_a_cancelled_token_does_not_keep_the_children_that_it_has_told():
+    parent = CancellationSource()
+    child = CancellationSource(parent.token).token
+    child.register(int)
+    parent.cancel()
+    child = weakref.ref(child)
+    assert child() is None

@@ -182,7 +182,7 @@ BREAKAGES = {
         ("unregister", "wait"),
     ),
     "two deliverers share the callbacks": (
-        ("watch", "deliver", "if watchers.deliverers[0] is not reached:", "if False:"),
+        ("watch", "deliver", "if deliverers[0] is not claim:", "if False:"),
         ("timer fires", "cancel twig"),
     ),
 }

@@ -73,7 +73,7 @@ class Node:
         if clock is not None:
             clock, distance = clocks.require_clock(clock), 0
         else:
-            clock = clocks.default if now is None else parents[0]._clock
+            clock = clocks.default if now is None or not parents else parents[0]._clock
         stamp = _stamp
         for parent in parents:
             if not parent._shared:
@@ -200,6 +200,10 @@ class Node:
                     due = inherited
         self._view = view = (stamp, due)
         return view
+
+    def _child_clock(self) -> Clock:
+        """The clock that a child would have."""
+        return clocks.default if self._clock_distance is None else self._clock
 
     def _request(self) -> Request | None:
         """The request on record, without looking for a new one."""

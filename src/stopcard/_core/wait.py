@@ -29,6 +29,7 @@ class Wait:
 
     __slots__ = (
         "__weakref__",
+        "_covered",  # by a scope's hold, which wakes it for `token`
         "_parking",
         "_signal",
         "_timer",
@@ -48,7 +49,7 @@ class Wait:
         self.done = done
         self.until = None if timeout is None else clock.now_ns() + timeout
         self.task: Task | None = None
-        self.woken = False
+        self.woken = self._covered = False
         self._signal: Callable[[], object] | None = None
         self._timer: TimerHandle | None = None
 
@@ -72,8 +73,11 @@ class Wait:
         finally:
             self._end()
 
-    async def suspend(self) -> None:
-        task = self.task = require_task()
+    async def suspend(self, hold: Task | None = None) -> None:
+        """`hold` is the innermost scope's hold on the calling task, if it has one."""
+        task = self.task = hold or require_task()
+        if hold is not None and hold.token is self.token and self.clock is SYSTEM:
+            self._covered = hold.armed
         parking = self._parking = task.parking()
         self._signal = parking.wake_soon
         Task.parked[id(task.native)] = ref(self)
@@ -90,13 +94,16 @@ class Wait:
         left = self.token._left()
         if self.woken or left == 0 or (self.done is not None and self.done._poll() is STOPPED):
             return 0
+        if self._covered:
+            left = None
         if self.until is not None:
             left = least(left, max(0, self.until - self.clock.now_ns()))
         # On the system clock a wait times itself, which is quicker than hearing from a timer.
         return left if self.clock is SYSTEM or left == 0 else None
 
     def _begin(self) -> None:
-        watch(self.token, self)
+        if not self._covered:
+            watch(self.token, self)
         if self.done is not None:
             watch(self.done, self)
         if self.clock is not SYSTEM and self.patience() != 0:

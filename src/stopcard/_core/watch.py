@@ -200,12 +200,14 @@ def deliver(token: Node, *, apart: bool = False) -> None:
     """
     due: list[Registration] = []
     reached = [token]
+    claim = object()
     for node in reached:
         watchers = node._watch
         if not watchers:
             continue
-        watchers.deliverers.append(reached)
-        if watchers.deliverers[0] is not reached:
+        deliverers = watchers.deliverers
+        deliverers.append(claim)
+        if deliverers[0] is not claim:
             continue  # two deliverers would not keep the callbacks in order
         while watchers:
             try:
@@ -218,11 +220,12 @@ def deliver(token: Node, *, apart: bool = False) -> None:
                 else:
                     watcher.wake()
                 continue
-            if len(watcher.parents) == 1:
+            fate, parents = child._fate, watcher.parents
+            if len(parents) == 1:
                 _discard(child._watch.links, watcher)  # type: ignore[union-attr]
-                if child._parents is watcher.parents and child._deadline is None:
-                    child._fate.append(node._fate[0])  # no other request could be earlier
-            if (child._fate and child._fate[0] is not None) or child._poll() is STOPPED:
+                if child._parents is parents and child._deadline is None:
+                    fate.append(node._fate[0])  # no other request could be earlier
+            if (fate and fate[0] is not None) or child._poll() is STOPPED:
                 reached.append(child)
         if watchers.links or watchers.timers:
             tidy(node)

@@ -81,7 +81,9 @@ class Scope:
         native = running_task()
         return native is None or (self.task is not None and self.task.can_lend(native))
 
-    def pass_exit(self, error: BaseException | None, now: int, check: bool) -> BaseException | None:
+    def pass_exit(
+        self, error: BaseException | None, now: int | None, check: bool
+    ) -> BaseException | None:
         """As `leave`, for a block inside this scope that has borrowed it. The scope stays open."""
         if innermost() is not self and not self.lapsed and current_scope() is not self:
             return error if isinstance(error, GeneratorExit) else _out_of_order(error)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Step:
     """Checks on entry but not on exit, so that a result which has arrived is kept."""
 
-    __slots__ = ("_base", "_given", "_idle", "_scope", "_wait")
+    __slots__ = ("_base", "_borrowed", "_given", "_idle", "_scope", "_wait")
 
     def __init__(self, token: CancellationToken, idle: int | None = None) -> None:
         self._given = token
@@ -30,9 +30,13 @@ class Step:
         token = self._base = joined(self._given, outer.token)
         token.check()
         if self._idle is not None:
-            token = CancellationToken((token,), None, self._idle)
-        private = token is not self._given and token is not outer.token
-        self._scope = Scope(token, outer, outer.boundary, private, True)
+            token = CancellationToken(() if token is NEVER else (token,), None, self._idle)
+        self._borrowed = token is outer.token and outer.can_lend()
+        if self._borrowed:
+            self._scope = outer
+        else:
+            private = token is not self._given and token is not outer.token
+            self._scope = Scope(token, outer, outer.boundary, private, True)
         self._wait = None
         if self._scope.task is not None and (clock := token.clock) is not SYSTEM:
             self._wait = Wait(token, clock, done=NEVER)  # only so that the clock can count it
@@ -48,7 +52,7 @@ class Step:
         if self._wait is not None:
             self._wait.clock._resumed(self._wait)
         ended = self._scope
-        leaving = ended.leave(error, None, False)
+        leaving = (ended.pass_exit if self._borrowed else ended.leave)(error, None, False)
         if self._idle is not None:
             if ended.lapsed:
                 set_deadline(ended.token, None)  # a generator may have kept the token

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
+from contextvars import Context
+
 from .._core.changes import set_deadline
 from .._core.durations import SECOND, least, show, to_ns
 from .._core.errors import DeadlineExceeded, stop_for, take_stops, without_stops
@@ -26,6 +29,9 @@ if TYPE_CHECKING:
     OptionalStage = AbstractContextManager[CancellationToken, bool]
 
 NO_RESERVE = 0  # the very object that the default is, which needs no checking
+
+_NOWHERE = Context().run(Boundary, None, NEVER, NEVER, None, None, True)  # for stages outside any
+_NOWHERE._journal = deque(maxlen=0)  # type: ignore[assignment]
 
 
 class Stage:
@@ -90,7 +96,7 @@ class Stage:
             self._boundary = follows or _boundary_beyond_shield(outer)
         elif self._boundary is not follows:
             base, follows = reach_budget(self._boundary, base), self._boundary
-        clock = self._boundary._token._clock
+        clock = base._child_clock() if self._boundary is _NOWHERE else self._boundary._token._clock
         if base._clock is not clock:  # one reading must serve the check, the share and the record
             base = CancellationToken((base,), clock)
         return base, self._boundary, follows
@@ -108,7 +114,7 @@ class Stage:
                     self._explain_no_share(None if due is None else due - now, reserve)
                 )
             share = 0
-        return CancellationToken((self._base,), None, share, now)
+        return CancellationToken(() if self._base is NEVER else (self._base,), None, share, now)
 
     def __exit__(
         self,
@@ -169,11 +175,11 @@ def _reserve_ns(reserve: Duration) -> int:
 
 
 def _boundary_beyond_shield(scope: Scope) -> Boundary:
-    """The innermost boundary that a shield hides or, with none, one whose report nobody reads."""
+    """The innermost boundary that a shield hides or, with none, `_NOWHERE`."""
     for each in scope.chain():
         if each.boundary is not None and not each.lapsed:
             return each.boundary  # type: ignore[no-any-return]
-    return Boundary(None, NEVER, NEVER, None, None, True)
+    return _NOWHERE
 
 
 def reach_budget(budget: Boundary, current: CancellationToken) -> CancellationToken:

@@ -63,7 +63,8 @@ class AsyncioTask(Task):
 
     def can_lend(self, native: object) -> bool:
         task = self.native
-        return native is task and not self.interrupts and task.cancelling() == self.baseline
+        as_entered = not self.interrupts and task.cancelling() == self.baseline
+        return native is task and self.armed and as_entered
 
     def pass_exit(self, token: Node, error: BaseException | None) -> BaseException | None:
         if _get_running_loop() is not self.loop or current_task() is not self.native:

@@ -71,6 +71,8 @@ class Task:
             self.outer, outer.inner = outer, self
             if outer.armed:
                 covered = outer.token  # whoever hears of its request finds this scope too
+        elif outer is not None and outer.loop is self.loop:
+            outer.keep_watch()
         if not armed:
             self.armed = False
             return
@@ -108,6 +110,12 @@ class Task:
             outer.recheck()
         return error
 
+    def keep_watch(self) -> None:
+        """Keep the token's links and timer, which each scope of a child task would make anew."""
+        if (token := self.token) is not None and token not in self.watched:
+            self.watched += (token,)
+            watch(token, self)
+
     def wake(self) -> None:
         self.call_soon(self.deliver)
 
@@ -134,12 +142,15 @@ class Task:
         """Interrupt the task if a scope calls for it. On asyncio, only while it is suspended."""
         if self.token is None:
             return
-        requested = self.reach()
-        if not any(hold.armed and not hold.spent for hold in requested):
-            return
         parked = self.parked.get(id(self.native))
         if parked and (wait := parked()) and wait.token._poll() is STOPPED:
             wait.wake_in_loop()  # it reports the stop by itself
+        requested = self.reach()
+        for hold in requested:
+            if hold.armed and not hold.spent:
+                break
+        else:
+            return
         if patient and self.has_result():  # which may be a stop, and then spends the interrupt
             # Once only, or a stream that is always ready would outrun its stop.
             self.call_soon(lambda: self.deliver(patient=False))
