@@ -22,7 +22,7 @@ from . import clock as clocks
 from .errors import stop_for
 from .hooks import checkpoint as _probes
 from .request import TIMED_OUT, Request
-from .settle import STALE, Mixed, settle
+from .settle import STALE, nearest_deadline, settle
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -141,20 +141,17 @@ class Node:
                 probe(self)
         fate = self._fate
         if not fate:
-            now = self._clock.now_ns() if now is None else now
             _rebuilding.append(None)
             try:
-                view = None if _probes else self._rebuild(_stamp, _QUICK_DEPTH)
-                if view is None or (view[1] is not None and view[1] <= now):
-                    view = settle(self, _stamp)
+                if not _probes and (view := self._rebuild(_stamp, _QUICK_DEPTH)):
+                    due = view[1]
+                    if due is None or (self._clock.now_ns() if now is None else now) < due:
+                        return due
+                view = settle(self, _stamp)
             finally:
                 _rebuilding.pop()
             if not fate:
-                stamp, due = view
-                if type(stamp) is Mixed:
-                    nearest = now + min(when - clock.now_ns() for clock, when in stamp.elsewhere)
-                    return nearest if due is None else min(due, nearest)
-                return due
+                return nearest_deadline(view, self._clock, now)
         if fate[0] is None:
             if self._view is not None:
                 self._announce(None)  # invariant 5

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .._typing import TYPE_CHECKING
+from .durations import least
 from .hooks import checkpoint as _probes
 from .request import TIMED_OUT, Request
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 STALE: View = (None, None)
 
 
-class Mixed:
+class _Mixed:
     """Stands in for the stamp of a view that has deadlines on other clocks too."""
 
     __slots__ = ("elsewhere", "stamp")
@@ -37,7 +38,7 @@ def settle(target: Node, stamp: object) -> View:
             stack.pop()
             continue
         view = node._view or (stamp, None)
-        if _holds(view, stamp, node._clock, readings):
+        if node is not target and _holds(view, stamp, node._clock, readings):
             known[node] = view
             continue
         parents, height = node._parents, len(stack)
@@ -52,12 +53,13 @@ def settle(target: Node, stamp: object) -> View:
                 stack.append(parent)  # invariant 2
         if len(stack) > height:
             continue
-        # The clock first: a deadline that is read first may be postponed before it passes.
-        now, due = _read(node._clock, readings), node._deadline
-        if due is not None and due <= now:
-            request = Request(node._clock, TIMED_OUT, True, due)
-            if earliest is None or request.precedes(earliest):
-                earliest = request
+        if (due := node._deadline) is not None:
+            # The clock first: a deadline that is read first may be postponed before it passes.
+            now, due = _read(node._clock, readings), node._deadline
+            if due is not None and due <= now:
+                request = Request(node._clock, TIMED_OUT, True, due)
+                if earliest is None or request.precedes(earliest):
+                    earliest = request
         if earliest is not None:
             node._fate.append(earliest)
             continue
@@ -68,9 +70,18 @@ def settle(target: Node, stamp: object) -> View:
     return known.get(target, STALE)
 
 
+def nearest_deadline(view: View, clock: Clock, now: int | None) -> int | None:
+    """As a time on `clock`, which is the view's own and has read `now`, if that is given."""
+    stamp, due = view
+    if type(stamp) is not _Mixed:
+        return due
+    now = clock.now_ns() if now is None else now
+    return least(due, now + min(when - other.now_ns() for other, when in stamp.elsewhere))
+
+
 def _deadlines(clock: Clock, view: View) -> Deadlines:
     stamp, due = view
-    elsewhere = stamp.elsewhere if type(stamp) is Mixed else ()
+    elsewhere = stamp.elsewhere if type(stamp) is _Mixed else ()
     return elsewhere if due is None else ((clock, due), *elsewhere)
 
 
@@ -82,14 +93,17 @@ def _merge(stamp: object, views: list[tuple[Clock, View]]) -> View:
             if id(clock) not in nearest or when < nearest[id(clock)][1]:
                 nearest[id(clock)] = (clock, when)
     _, due = nearest.pop(id(views[0][0]), STALE)
-    return Mixed(stamp, tuple(nearest.values())) if nearest else stamp, due
+    return _Mixed(stamp, tuple(nearest.values())) if nearest else stamp, due
 
 
 def _holds(view: View, stamp: object, clock: Clock, readings: dict[int, int]) -> bool:
     """Whether `view` is up to date, and none of its deadlines has passed."""
-    if (view[0].stamp if type(view[0]) is Mixed else view[0]) is not stamp:
+    if (view[0].stamp if type(view[0]) is _Mixed else view[0]) is not stamp:
         return False
-    return all(_read(each, readings) < when for each, when in _deadlines(clock, view))
+    for each, when in _deadlines(clock, view):  # noqa: SIM110
+        if when <= _read(each, readings):
+            return False
+    return True
 
 
 def _read(clock: Clock, readings: dict[int, int]) -> int:

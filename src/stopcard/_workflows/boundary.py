@@ -80,7 +80,7 @@ class Boundary:
             self._started = token._deadline - allowance  # type: ignore[operator]
         self._allowance = allowance
         self._journal: Journal = []
-        self._scope: Scope | None = None  # from entry; `OUTSIDE` after the exit
+        self._scope: Scope | None = None  # from entry until exit
         self._ended: int | None = None
         self._kind: StopKind | None = None
 
@@ -124,7 +124,7 @@ class Boundary:
 
         `now` is the start time, for a caller that has only just made the boundary.
         """
-        if self._scope is not None:
+        if self._scope is not None or self._ended is not None:
             raise RuntimeError("a budget is spent once: make a new one for each run")
         token, outer = self._token, innermost()
         if outer is not OUTSIDE and (outer := current_scope()).token not in self._around:
@@ -150,7 +150,7 @@ class Boundary:
     def _close(self, error: BaseException | None, value: object) -> bool:
         """Return True if there is a report, or False to let `error` go on. Raise anything else."""
         scope: Scope = self._scope  # type: ignore[assignment]
-        self._scope = OUTSIDE
+        self._scope = None
         now = self._token._clock.now_ns()
         leaving = scope.leave(error, now, True)
         if self._kind is not None:  # it was released

@@ -35,7 +35,7 @@ _NOWHERE._journal = deque(maxlen=0)  # type: ignore[assignment]
 
 
 class Stage:
-    """One `with` block. Without `budget` it belongs to the innermost boundary, if there is one."""
+    """One `with` block. Given `_NOWHERE`, it belongs to the innermost boundary, if there is one."""
 
     __slots__ = (
         "_base",  # the token of the budget, or of the stage around
@@ -48,9 +48,9 @@ class Stage:
     )
 
     def __init__(
-        self, budget: Any, name: str, limit: Duration | None, reserve: Duration, optional: bool
+        self, budget: Boundary, name: str, limit: Duration | None, reserve: Duration, optional: bool
     ) -> None:
-        self._boundary: Boundary = budget
+        self._boundary = budget
         self._name = name if type(name) is str else require_name(name)
         self._outer: Scope | None = None
         self._terms: Terms | None = None
@@ -67,8 +67,9 @@ class Stage:
         outer = self._outer = current_scope()
         base = outer.token
         boundary = follows = self._boundary
-        if boundary is None or base is not boundary._token or outer.boundary is not boundary:
+        if not (at_home := outer is boundary._scope):
             base, boundary, follows = self._find_place(outer)
+            at_home = base is outer.token and follows is outer.boundary
         self._base = base
         now = base._clock.now_ns()
         due = base._poll(now, True)
@@ -77,7 +78,7 @@ class Stage:
         if self._terms is None or (token := self._own_token(now, due, self._terms)) is None:
             self._began: Began = (self._name, now, due, None, None)
             boundary._journal.append(self._began)
-            if base is outer.token and follows is outer.boundary and outer.can_lend():
+            if at_home and outer.can_lend():
                 self._scope: Scope | None = None
             else:
                 self._scope = Scope(base, outer, follows, False, boundary._interrupt)
@@ -92,7 +93,7 @@ class Stage:
     def _find_place(self, outer: Scope) -> tuple[CancellationToken, Boundary, Any]:
         """The base token, the boundary that records the stage, and the one that it follows."""
         base, follows = outer.token, outer.boundary
-        if self._boundary is None:
+        if self._boundary is _NOWHERE:
             self._boundary = follows or _boundary_beyond_shield(outer)
         elif self._boundary is not follows:
             base, follows = reach_budget(self._boundary, base), self._boundary
@@ -218,4 +219,4 @@ def stage(
         with stage("lookup", limit=0.5):
             await lookup()  # raises DeadlineExceeded after 0.5 s
     """
-    return Stage(None, name, limit, reserve, optional)
+    return Stage(_NOWHERE, name, limit, reserve, optional)
