@@ -153,6 +153,12 @@ class Site:
             with DeadlineBudget(60) as budget, budget.commit(grace=None):
                 await outlast("paid")
 
+        @app.post("/pay-in-a-thread")
+        def pay_in_a_thread():
+            with DeadlineBudget(60) as budget, budget.commit(grace=None):
+                self.clock.advance(60)
+                events.put("paid")
+
     def next(self, count=1):
         return [self.events.get(timeout=30) for _ in range(count)]
 
@@ -177,7 +183,7 @@ def site(running, clock, caplog):
 
 
 def kinds(reports, path):
-    return eventually(lambda: [each.kind for each in reports if each.name.endswith(path)])
+    return eventually(lambda: [each.kind for each in reports if (each.name or "").endswith(path)])
 
 
 UNWOUND = ["ended", "async resource closed", "sync resource closed"]
@@ -266,10 +272,11 @@ def test_a_stream_that_starts_as_the_limit_strikes_is_never_cut_short(site, repo
     assert kinds(reports, "/late-stream") == ["deadline-requested"]
 
 
-def test_a_commit_that_outlasts_the_limit_runs_to_its_end(site):
-    status, _ = fetch(site.port, "/pay", method="POST")
+@pytest.mark.parametrize("path", ["/pay", "/pay-in-a-thread"])
+def test_a_commit_that_outlasts_the_limit_gets_its_response(site, reports, path):
+    assert fetch(site.port, path, method="POST") == (200, b"null")
     assert site.next() == ["paid"]
-    assert status == (200 if site.arrangement in ("alone", "inside") else 504)
+    assert kinds(reports, path) == ["success"]
 
 
 def test_a_response_object_serves_as_on_timeout_and_lifespan_has_no_limit(auto_clock):

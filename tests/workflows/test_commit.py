@@ -1,11 +1,13 @@
 """`budget.commit`: the point of no return."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import anyio
 import pytest
+import trio
 
 from stopcard import (
     CancellationSource,
@@ -25,11 +27,13 @@ from stopcard import (
 )
 from tests.tasks import (
     PATIENCE,
+    drive,
     either,
     everywhere,
     forever,
     in_task,
     in_thread,
+    on_trio,
     outcomes,
     soon,
     task_group,
@@ -301,8 +305,7 @@ async def test_commit_in_a_child_task_is_not_cancelled_through_its_parent(clock,
                 start(child, budget)
 
     report = await observe_async(operation, caller=outer.token)
-    assert paid
-    assert report.ok or stopper == "outer boundary"  # which may stop the wait for the group
+    assert paid and report.ok
     await undisturbed()
 
 
@@ -331,8 +334,24 @@ async def test_outer_boundary_does_not_cancel_a_child_task_whose_own_budget_is_c
         async with task_group() as start:
             start(child)
 
-    await DeadlineBudget(4).run_async(workflow)
+    assert await DeadlineBudget(4).run_async(workflow)
     assert paid == ["paid"]
+
+
+async def test_outer_boundary_gets_the_result_of_a_late_commit_in_a_thread(clock):
+    to_thread = trio.to_thread.run_sync if on_trio() else asyncio.to_thread
+    report = await DeadlineBudget(4).run_async(lambda _: to_thread(drive, pay(clock)))
+    assert report.value == "paid"
+
+
+async def test_a_commit_in_a_child_task_does_not_put_its_parents_interrupt_off_for_ever(clock):
+    async def workflow(_):
+        async with task_group() as start:
+            start(pay, clock)
+            await forever()
+
+    report = await DeadlineBudget(4).run_async(workflow)
+    assert report.kind == "deadline-requested"
 
 
 async def test_stage_beside_the_commit_is_no_longer_limited(auto_clock):

@@ -5,9 +5,11 @@ from __future__ import annotations
 from _thread import allocate_lock
 
 from .._core import changes, log
+from .._core.clock import SYSTEM
 from .._core.durations import SECOND, optional_ns, show
 from .._core.errors import DeadlineExceeded, stop_for
 from .._core.node import STOPPED
+from .._core.tasks import running_task
 from .._scopes.current import OUTSIDE, current_scope
 from .._scopes.shield import leave_shield, open_shield
 from .._typing import TYPE_CHECKING
@@ -22,6 +24,10 @@ if TYPE_CHECKING:
     from .._core.token import CancellationToken
     from .boundary import Boundary
     from .records import Began, Outcome
+
+# Another task's await may be the one that brings it the commit's result. To interrupt it at once
+# would report a stop for a payment that went through, and never to do so could hang.
+_HAND_OVER = SECOND
 
 _lock = allocate_lock()
 
@@ -83,12 +89,16 @@ class Commit:
                 ) from error
         finally:
             budget._journal.append((self._began, token._clock.now_ns(), outcome))
+            held = self._held
             if outcome == "completed":
                 for scope in self._around:
                     scope.waiver = scope.waiver or "commit"
+                if others := [task for task in held if task.native is not running_task()]:
+                    held = [task for task in held if task.native is running_task()]
+                    SYSTEM.call_at(SYSTEM.now_ns() + _HAND_OVER, lambda: _hold(others, -1))
             if budget._around and token._poll() is not STOPPED:
                 changes.set_parents(token, budget._around)
-            _hold(self._held, -1)
+            _hold(held, -1)
 
 
 def _disarm(budget: Boundary, base: CancellationToken) -> bool:
