@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import Future
 
+import anyio
 import cancelscope
 import trio
 
@@ -60,6 +61,72 @@ def guarding_a_stream():
     yield "`asyncio.timeout` for each", looped(theirs)
 
 
+def guarding_in_a_task():
+    async def stream():
+        for item in range(1000):
+            yield item
+
+    async def ours():
+        with DeadlineBudget(HOUR):
+            async for _ in stopcard.guard(stream()):
+                pass
+
+    async def theirs():
+        with cancelscope.move_on_after(HOUR):
+            async for _ in stream():
+                cancelscope.checkpoint()
+
+    yield looped(ours)
+    yield "a cancelscope checkpoint for each", looped(theirs)
+
+
+def stages_in_a_task():
+    async def ours():
+        with DeadlineBudget(5) as budget:
+            for name in "abc":
+                with budget.stage(name):
+                    pass
+
+    async def theirs():
+        with anyio.fail_after(5):
+            for _ in "abc":
+                with anyio.CancelScope():
+                    pass
+        await asyncio.sleep(0)  # so that the loop drops the cancelled timers
+
+    async def then_a_turn():
+        await ours()
+        await asyncio.sleep(0)
+
+    yield looped(then_a_turn)
+    yield "four anyio scopes", looped(theirs)
+
+
+def alone(main):
+    return asyncio.run(main())
+
+
+def in_a_budget(main):
+    return asyncio.run(DeadlineBudget(HOUR).run_async(lambda _: main())).unwrap()
+
+
+def in_its_child(main):
+    return in_a_budget(lambda: asyncio.create_task(main()))
+
+
+def limiting_an_await(run):
+    async def ours():
+        with stopcard.stage("step", limit=5):
+            await asyncio.sleep(0)
+
+    async def theirs():
+        async with asyncio.timeout(5):
+            await asyncio.sleep(0)
+
+    yield looped(ours, run)
+    yield "`asyncio.timeout`", looped(theirs)
+
+
 def entering(ours, theirs):
     def block(make):
         with make():
@@ -75,6 +142,15 @@ def registering():
     yield "cancelscope", statement("other.on_cancel(int)()", other=other)
 
 
+def time_left():
+    def theirs(count):
+        with cancelscope.move_on_after(HOUR) as other:
+            return statement("other.remaining()", other=other)(count)
+
+    yield statement("token.as_timeout()", token=CancellationSource(timeout=HOUR).token)
+    yield "cancelscope's `remaining`", theirs
+
+
 def sleeping():
     yield in_budget(lambda: stopcard.sleep(0))
     yield "cancelscope", in_cancelscope(lambda: cancelscope.sleep(0))
@@ -88,15 +164,13 @@ def a_finished_future():
 
 
 def awaiting(make):
-    token = CancellationSource().token
-
     async def ours():
-        await stopcard.result_of_async(make(), token)
+        await stopcard.result_of_async(make())
 
     async def theirs():
         await asyncio.wait_for(make(), 5)
 
-    yield looped(ours)
+    yield looped(ours, in_a_budget)
     yield "`asyncio.wait_for`", looped(theirs)
 
 
@@ -218,11 +292,17 @@ WORK = {
     "`guard`, 10,000 items": guarding(10_000),
     "`guard` with `idle`, 1,000 items": guarding_with_idle(),
     "async `guard` with `idle`, 1,000 items": guarding_a_stream(),
+    "async `guard`, 1,000 items": guarding_in_a_task(),
+    "a budget with three stages in a task, and one turn": stages_in_a_task(),
+    "`stage(limit=5)` around an await": limiting_an_await(alone),
+    "the same in a budget": limiting_an_await(in_a_budget),
+    "the same in a child task of that budget": limiting_an_await(in_its_child),
     "`scope`": entering(lambda: stopcard.scope(OPEN), cancelscope.CancelScope),
     "`shield(1)`": entering(
         lambda: stopcard.shield(1), lambda: cancelscope.move_on_after(1, shield=True)
     ),
     "register and unregister": registering(),
+    "`token.as_timeout()`": time_left(),
     "`sleep(0)`": sleeping(),
     "`result_of` a finished future": a_finished_future(),
     "`result_of_async` a future, for one turn": awaiting(next_turn),

@@ -173,7 +173,7 @@ class Node:
         """Nanoseconds to the nearest deadline: None without one, and 0 if and only if requested."""
         now = self._clock.now_ns()
         due = self._poll(now, checkpoint)
-        return None if due is None else 0 if due is STOPPED else max(1, due - now)
+        return None if due is None else 0 if due is STOPPED else due - now if due > now else 1
 
     def _rebuild(self, stamp: object, depth: int) -> View | None:
         """Make a view from the parents', and theirs up to `depth` levels further if need be.

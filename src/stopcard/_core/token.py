@@ -7,7 +7,7 @@ from _thread import TIMEOUT_MAX
 from .._typing import TYPE_CHECKING
 from . import clock as clocks
 from .changes import cancel, close
-from .durations import MILLISECOND, SECOND, least, optional_ns, show
+from .durations import MILLISECOND, SECOND, least, optional_ns, show, to_ns
 from .errors import stop_for
 from .node import STOPPED, Node
 from .registration import Registration, require_plain_callable, run_callbacks
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
     from .clock import Clock
     from .durations import Duration
+
+_LONGEST = int(TIMEOUT_MAX) * SECOND  # beyond which a lock refuses to wait
+_ALMOST_1_MS = MILLISECOND - 1
 
 
 class CancellationToken(Node):
@@ -68,14 +71,15 @@ class CancellationToken(Node):
         It is rounded up to a whole millisecond, so the token is requested by the time that API
         gives up. Raises `Cancelled` in place of returning 0, which often means "do not block".
         """
-        most = optional_ns(cap, "cap")
-        left = self._left(checkpoint=True)
+        most = None if cap is None else to_ns(cap, "cap")
+        left = self._left(True)
         if left == 0:
             raise stop_for(self)
-        left = least(left, most)
+        if most is not None:
+            left = least(left, most if most > 0 else 1)
         if left is None:
             return None
-        return min(max(1, -(-left // MILLISECOND)), int(TIMEOUT_MAX) * 1000) / 1000
+        return (left + _ALMOST_1_MS) // MILLISECOND / 1000 if left < _LONGEST else _LONGEST / SECOND
 
     def register(self, callback: Callable[[], object]) -> Registration:
         """Call `callback()` once when the token is requested, or now if it already is.

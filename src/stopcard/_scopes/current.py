@@ -44,8 +44,9 @@ class Scope:
         self.boundary = boundary
         self.lapsed = False
         self.waiver: Literal["commit", "drop"] | None = None
-        self.task: Task | None = None
-        if (native := running_task()) is not None:
+        if (native := running_task()) is None:
+            self.task: Task | None = None
+        else:
             self.task = task = adapters[type(native)](native)
             task.enter(token, outer.task, private, armed)
         self._undo: Any = _variable.set(self)

@@ -22,19 +22,20 @@ T = TypeVar("T")
 
 
 class Guarded(Generic[T]):
-    __slots__ = ("_idle", "_items", "_token")
+    __slots__ = ("_idle", "_items", "_plain", "_token")
 
     def __init__(self, items: Iterator[T], token: CancellationToken, idle: int | None) -> None:
         self._items = items
         self._token = token
         self._idle = idle
+        self._plain = token is NEVER and idle is None  # a scope would add nothing
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> T:
         try:
-            if self._token is NEVER and self._idle is None:  # a scope would add nothing
+            if self._plain:
                 check()
                 return next(self._items)
             with Step(self._token, self._idle):

@@ -20,18 +20,19 @@ else:
 def running_task() -> Any:
     """The framework's own object for the task that is calling, or None outside any."""
     # Trio first: in guest mode it sees an asyncio loop too.
-    if "trio" in modules and (task := _trio_task()) is not None:
-        return task
+    if "trio" in modules and _in_trio_task():
+        return _trio_task()
     if "asyncio" in modules and (loop := _asyncio_loop()) is not None:
         return _asyncio_task(loop)
     return None
 
 
-def _load_trio() -> object:
-    global _trio_task
-    from .trio import running_task as _trio_task
+def _load_trio() -> bool:
+    global _in_trio_task, _trio_task
+    from .trio import current_task as _trio_task
+    from .trio import in_task as _in_trio_task
 
-    return _trio_task()
+    return _in_trio_task()
 
 
 def _load_asyncio() -> object:
@@ -43,7 +44,8 @@ def _load_asyncio() -> object:
     return _asyncio_loop()
 
 
-_trio_task: Callable[[], object] = _load_trio
+_in_trio_task: Callable[[], bool] = _load_trio
+_trio_task: Callable[[], object]
 _asyncio_loop: Callable[[], object] = _load_asyncio
 _asyncio_task: Callable[[Any], object]
 

@@ -62,9 +62,9 @@ class AsyncioTask(Task):
         return error
 
     def can_lend(self, native: object) -> bool:
-        task = self.native
-        as_entered = not self.interrupts and task.cancelling() == self.baseline
-        return native is task and self.armed and as_entered
+        if native is not self.native or not self.armed or self.interrupts:
+            return False
+        return self.native.cancelling() == self.baseline
 
     def pass_exit(self, token: Node, error: BaseException | None) -> BaseException | None:
         if _get_running_loop() is not self.loop or current_task() is not self.native:

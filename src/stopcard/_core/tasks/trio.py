@@ -18,15 +18,19 @@ if TYPE_CHECKING:
     from ..clock import TimerHandle
     from ..node import Node
 
-# Before 0.29 the only way to ask is to fail, which is several times slower.
-_maybe_in_task: Callable[[], bool] = getattr(trio.lowlevel, "in_trio_task", lambda: True)
+current_task = trio.lowlevel.current_task
 
 
-def running_task() -> trio.lowlevel.Task | None:
+def _in_task_slowly() -> bool:
+    """Before 0.29 the only way to ask is to fail."""
     try:
-        return trio.lowlevel.current_task() if _maybe_in_task() else None
+        current_task()
     except RuntimeError:
-        return None
+        return False
+    return True
+
+
+in_task: Callable[[], bool] = getattr(trio.lowlevel, "in_trio_task", _in_task_slowly)
 
 
 class TrioTask(Task):
