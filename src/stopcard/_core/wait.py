@@ -8,8 +8,8 @@ from .._typing import TYPE_CHECKING
 from .clock import SYSTEM
 from .durations import block_seconds, least
 from .node import STOPPED
-from .tasks import adapters, running_task
-from .tasks.task import Task
+from .tasks import adapter_for, running_loop
+from .tasks.hold import parked
 from .timers import Bell
 from .watch import unwatch, watch
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
     from .clock import Clock, TimerHandle
     from .node import Node
+    from .tasks.hold import Hold
+    from .tasks.loop import Loop
 
 
 class Wait:
@@ -35,6 +37,7 @@ class Wait:
         "_timer",
         "clock",
         "done",
+        "loop",
         "task",
         "token",
         "until",
@@ -48,7 +51,8 @@ class Wait:
         self.clock = clock
         self.done = done
         self.until = None if timeout is None else clock.now_ns() + timeout
-        self.task: Task | None = None
+        self.loop: Loop | None = None
+        self.task: object = None
         self.woken = self._covered = False
         self._signal: Callable[[], object] | None = None
         self._timer: TimerHandle | None = None
@@ -73,20 +77,21 @@ class Wait:
         finally:
             self._end()
 
-    async def suspend(self, hold: Task | None = None) -> None:
+    async def suspend(self, hold: Hold | None = None) -> None:
         """`hold` is the innermost scope's hold on the calling task, if it has one."""
-        task = self.task = hold or require_task()
+        loop = self.loop = require_loop() if hold is None else hold.loop
+        self.task = loop.current_task()
         if hold is not None and hold.token is self.token and self.clock is SYSTEM:
             self._covered = hold.armed
-        parking = self._parking = task.parking()
+        parking = self._parking = loop.parking()
         self._signal = parking.wake_soon
-        Task.parked[id(task.native)] = ref(self)
+        parked[id(self.task)] = ref(self)
         try:
             self._begin()
             while (patience := self.patience()) != 0:
                 await parking.wait(None if patience is None else block_seconds(patience))
         finally:
-            Task.parked.pop(id(task.native), None)
+            parked.pop(id(self.task), None)
             self._end()
 
     def patience(self) -> int | None:
@@ -121,8 +126,8 @@ class Wait:
         self.clock._resumed(self)
 
 
-def require_task() -> Task:
-    native = running_task()
-    if native is None:
+def require_loop() -> Loop:
+    native = running_loop()
+    if native is None or (loop := adapter_for(native)).current_task() is None:
         raise RuntimeError("stopcard's async waits must be awaited in an asyncio or trio task")
-    return adapters[type(native)](native)
+    return loop

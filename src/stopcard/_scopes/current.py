@@ -7,48 +7,39 @@ from contextvars import ContextVar
 from .._core import hooks
 from .._core.errors import stop_for
 from .._core.node import STOPPED
-from .._core.tasks import adapters, running_task
+from .._core.tasks import running_loop
+from .._core.tasks.hold import Hold
 from .._core.token import NEVER, joined, require_token
 from .._typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
-    from typing import Any, Literal
+    from typing import Any
 
     from .._core.node import Node
-    from .._core.tasks.task import Task
     from .._core.token import CancellationToken
 
 
-class Scope:
+class Scope(Hold):
     """Makes `token` current from construction until `leave`. Every kind of block uses one.
 
     `token` must already follow `outer`'s, unless the scope is a shield's.
     """
 
-    __slots__ = (
-        "_undo",
-        "boundary",  # the innermost one that `token` follows, kept for the layer above
-        "lapsed",  # ended unrequested: tasks that still have it fall back to `outer`
-        "outer",
-        "task",
-        "token",
-        "waiver",  # why the exit check is skipped: a commit inside has completed, or `drop`
-    )
+    token: CancellationToken
+    committed = False  # a commit has completed inside, so the exit check is skipped
 
     def __init__(
         self, token: CancellationToken, outer: Scope, boundary: Any, private: bool, armed: bool
     ) -> None:
         self.token = token
         self.outer = outer
-        self.boundary = boundary
-        self.lapsed = False
-        self.waiver: Literal["commit", "drop"] | None = None
-        if (native := running_task()) is None:
-            self.task: Task | None = None
+        self.boundary = boundary  # the innermost one that `token` follows, for the layer above
+        self.lapsed = False  # ended unrequested: tasks that still have it fall back to `outer`
+        if (native_loop := running_loop()) is None:
+            self.task = None
         else:
-            self.task = task = adapters[type(native)](native)
-            task.enter(token, outer.task, private, armed)
+            self.take(native_loop, outer, private, armed)
         self._undo: Any = _variable.set(self)
 
     def leave(
@@ -64,10 +55,9 @@ class Scope:
         except (TypeError, ValueError):  # not the innermost, or not the context it was entered in
             return self._leave_out_of_order(error)
         self._undo = None
-        if (task := self.task) is not None:
-            self.task = None
-            error = task.leave(self.token, error)
-        if error is not None or self.waiver is not None:
+        if self.task is not None:
+            error = self.let_go(error)
+        if error is not None or self.committed:
             check = False
         if self.token._poll(now, check) is not STOPPED:
             self.lapsed = True
@@ -77,10 +67,11 @@ class Scope:
 
     def can_lend(self) -> bool:
         """Whether a block with this scope's token can do without a scope of its own."""
-        if self.waiver is not None:  # the block's exit check is still due
+        if self.committed:  # the block's exit check is still due
             return False
-        native = running_task()
-        return native is None or (self.task is not None and self.task.can_lend(native))
+        if self.task is not None and self.is_calling():
+            return self.armed and self.loop.can_lend(self)
+        return running_loop() is None
 
     def pass_exit(
         self, error: BaseException | None, now: int | None, check: bool
@@ -88,17 +79,15 @@ class Scope:
         """As `leave`, for a block inside this scope that has borrowed it. The scope stays open."""
         if innermost() is not self and not self.lapsed and current_scope() is not self:
             return error if isinstance(error, GeneratorExit) else _out_of_order(error)
-        if self.task is not None and (error is not None or self.task.interrupts):
-            error = self.task.pass_exit(self.token, error)
-        if check and error is None and self.waiver is None:
+        if (error is not None or self.interrupts) and self.is_calling():
+            error = self.loop.close(self, error, self)
+        if check and error is None and not self.committed:
             return stop_for(self.token) if self.token._poll(now, True) is STOPPED else None
         return error
 
     def drop(self) -> None:
         """Stop being current, and stop interrupting, although the block has not been left."""
-        self.lapsed, self.waiver = True, "drop"
-        if (task := self.task) is not None:
-            task.token = NEVER
+        self.lapsed = self.dropped = self.committed = True
 
     def _leave_out_of_order(self, error: BaseException | None) -> BaseException | None:
         chain, undo = list(innermost().chain()), self._undo
@@ -107,9 +96,8 @@ class Scope:
         for scope in chain[: chain.index(self) + 1] if here else [self]:
             scope.drop()
             scope._undo = None
-            task, scope.task = scope.task, None
-            if task is not None:
-                task.leave(scope.token, None)
+            if scope.task is not None:
+                scope.let_go(None)
         if isinstance(error, GeneratorExit) and not (here and undo):
             return error  # an abandoned generator or coroutine is being collected
         return _out_of_order(error)
@@ -134,7 +122,7 @@ def _out_of_order(error: BaseException | None) -> RuntimeError:
 
 OUTSIDE = object.__new__(Scope)
 OUTSIDE.token, OUTSIDE.boundary, OUTSIDE.task = NEVER, None, None
-OUTSIDE.lapsed, OUTSIDE.waiver = False, None
+OUTSIDE.lapsed = False
 
 _variable = ContextVar("stopcard.scope", default=OUTSIDE)
 innermost = _variable.get
@@ -167,20 +155,20 @@ def with_current(token: CancellationToken | None) -> CancellationToken:
     return current if token is None else joined(require_token(token, "token"), current)
 
 
-def own_task() -> Task | None:
-    """The innermost scope's hold on the calling task, if the scope was entered in that task."""
-    held = current_scope().task
-    return held if held is not None and held.native is running_task() else None
+def own_hold() -> Hold | None:
+    """The innermost scope, if it was entered in the calling task."""
+    scope = current_scope()
+    return scope if scope.is_calling() else None
 
 
 def _on_raised(token: Node) -> None:
-    if (task := own_task()) is not None:
-        task.note_stop(token)
+    if (hold := own_hold()) is not None:
+        hold.note_stop(token)
 
 
 def _on_absorbed() -> None:
-    if (task := own_task()) is not None:
-        task.interrupt_again()
+    if (hold := own_hold()) is not None:
+        hold.interrupt_again()
 
 
 hooks.raised.append(_on_raised)

@@ -28,9 +28,9 @@ def open_shield(grace: int | None, beside: Node) -> Scope:
     outer = current_scope()
     opened = Scope(token, outer, None, private=True, armed=True)
     if opened.task is not None:
-        opened.task.shields = True
-        if any(each.task and each.task.interrupts for each in outer.chain()):
-            opened.task.hold_off()
+        opened.shields = True
+        if any(each.task is not None and each.interrupts for each in outer.chain()):
+            opened.loop.hold_off(opened)
     return opened
 
 

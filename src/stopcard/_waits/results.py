@@ -9,7 +9,7 @@ from .._core.changes import cancel
 from .._core.errors import Cancelled, stop_for, stop_raised
 from .._core.token import NEVER, CancellationToken, require_token
 from .._core.wait import Wait
-from .._scopes.current import own_task, with_current
+from .._scopes.current import own_hold, with_current
 from .._typing import TYPE_CHECKING, TypeVar
 from .step import Step
 
@@ -64,12 +64,12 @@ async def _future_result(future: Any, token: CancellationToken) -> Any:
     token.check()
     if not future.done():
         if _is_thread_future(future):
-            await Wait(token, token.clock, done=_done_token(future)).suspend(own_task())
+            await Wait(token, token.clock, done=_done_token(future)).suspend(own_hold())
         else:
             wait = Wait(token, token.clock, done=NEVER)
             future.add_done_callback(wait.wake_in_loop)
             try:
-                await wait.suspend(own_task())
+                await wait.suspend(own_hold())
             finally:
                 future.remove_done_callback(wait.wake_in_loop)
         if not future.done():

@@ -5,8 +5,8 @@ from __future__ import annotations
 from .._core.durations import to_ns
 from .._core.errors import stop_for
 from .._core.node import STOPPED
-from .._core.wait import Wait, require_task
-from .._scopes.current import own_task, with_current
+from .._core.wait import Wait, require_loop
+from .._scopes.current import own_hold, with_current
 from .._typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ async def sleep_async(delay: Duration, token: CancellationToken | None = None) -
     ns, token = to_ns(delay, "delay"), with_current(token)
     token.check()
     wait = Wait(token, token.clock, ns)
-    await (require_task().pause(0) if wait.patience() == 0 else wait.suspend(own_task()))
+    await (require_loop().pause(0) if wait.patience() == 0 else wait.suspend(own_hold()))
     _finish(token)
 
 

@@ -40,7 +40,7 @@ class Step:
         self._wait = None
         if self._scope.task is not None and (clock := token.clock) is not SYSTEM:
             self._wait = Wait(token, clock, done=NEVER)  # only so that the clock can count it
-            self._wait.task = self._scope.task
+            self._wait.loop, self._wait.task = self._scope.loop, self._scope.task
             clock._blocked(self._wait)
 
     def __exit__(

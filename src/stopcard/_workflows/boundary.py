@@ -178,7 +178,7 @@ class Boundary:
         rest = without_stops(leaving, token)
         if rest is not None:
             abandon(token, rest)
-            scope.lapsed = scope.waiver == "drop"  # else child tasks keep the token, now requested
+            scope.lapsed = scope.dropped  # else child tasks keep the token, now requested
             if rest is error:
                 return False
             if rest is not leaving:
@@ -200,7 +200,7 @@ class Boundary:
         if scope is None:
             raise RuntimeError("a budget can be released only while it is running")
         now = token._clock.now_ns()
-        late = token._poll(now) is STOPPED and scope.waiver is None
+        late = token._poll(now) is STOPPED and not scope.committed
         scope.drop()
         if late:
             inside = list(current_scope().chain())

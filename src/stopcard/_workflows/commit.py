@@ -9,7 +9,6 @@ from .._core.clock import SYSTEM
 from .._core.durations import SECOND, optional_ns, show
 from .._core.errors import DeadlineExceeded, stop_for
 from .._core.node import STOPPED
-from .._core.tasks import running_task
 from .._scopes.current import OUTSIDE, current_scope
 from .._scopes.shield import leave_shield, open_shield
 from .._typing import TYPE_CHECKING
@@ -20,8 +19,8 @@ if TYPE_CHECKING:
     from types import TracebackType
 
     from .._core.durations import Duration
-    from .._core.tasks.task import Task
     from .._core.token import CancellationToken
+    from .._scopes.current import Scope
     from .boundary import Boundary
     from .records import Began, Outcome
 
@@ -64,7 +63,7 @@ class Commit:
                 budget._commit = None
                 raise stop_for(base)
         self._around = {*current_scope().chain(), *(budget._scope or OUTSIDE).chain()}
-        self._held = [task for scope in self._around if (task := scope.task) is not None]
+        self._held = [scope for scope in self._around if scope.task is not None]
         _hold(self._held, +1)
         now = budget._token._clock.now_ns()
         self._began: Began = (self._name, now, None, None, self._grace and now + self._grace)
@@ -92,9 +91,9 @@ class Commit:
             held = self._held
             if outcome == "completed":
                 for scope in self._around:
-                    scope.waiver = scope.waiver or "commit"
-                if others := [task for task in held if task.native is not running_task()]:
-                    held = [task for task in held if task.native is running_task()]
+                    scope.committed = True
+                if others := [scope for scope in held if not scope.is_calling()]:
+                    held = [scope for scope in held if scope.is_calling()]
                     SYSTEM.call_at(SYSTEM.now_ns() + _HAND_OVER, lambda: _hold(others, -1))
             if budget._around and token._poll() is not STOPPED:
                 changes.set_parents(token, budget._around)
@@ -127,10 +126,10 @@ def _disarm(budget: Boundary, base: CancellationToken) -> bool:
     return False
 
 
-def _hold(tasks: list[Task], change: int) -> None:
+def _hold(scopes: list[Scope], change: int) -> None:
     """The commit may be in a child task, which an interrupt of a task further out would cancel."""
-    for task in tasks:
+    for scope in scopes:
         with _lock:
-            task.held += change
-        if not task.held and (token := task.token) is not None and token._poll() is STOPPED:
-            task.wake()
+            scope.held += change
+        if not scope.held and scope.token._poll() is STOPPED:
+            scope.wake()

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Self
 
 from .._core import clock as clocks
 from .._core.durations import SECOND, show, to_ns
-from .._core.wait import require_task
+from .._core.wait import require_loop
 from .._workflows.arguments import require_bool
 from ._sleepers import Sleepers
 
@@ -100,7 +100,7 @@ class ManualClock(clocks.Clock):
     async def wait_for_sleepers_async(self, count: int = 1) -> None:
         """Like `wait_for_sleepers`, in an asyncio or trio task."""
         for pause in self._pauses_until(count):
-            await require_task().pause(pause)
+            await require_loop().pause(pause)
 
     @contextmanager
     def install(self) -> Iterator[Self]:

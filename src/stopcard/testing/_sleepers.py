@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from .._core.tasks.task import Task
+    from .._core.tasks.loop import Loop
     from .._core.wait import Wait
 
 # Neither framework says when its loop is idle. Tasks get this many turns to reach their own sleeps.
@@ -23,7 +23,7 @@ class Sleepers:
         self._changes = 0
 
     def add(self, wait: Wait) -> None:
-        self._blocked[wait] = get_ident() if wait.task is None else wait.task.native
+        self._blocked[wait] = get_ident() if wait.task is None else wait.task
         self._changes += 1
 
     def remove(self, wait: Wait) -> None:
@@ -42,16 +42,16 @@ class Sleepers:
 
     def hurry(self, wait: Wait) -> None:
         """Jump the clock for a sleep: at once in a thread, and once the loop is quiet in a task."""
-        if wait.task is None:
+        if wait.loop is None:
             while _ends_by_itself(wait):
                 self._jump()
         elif _ends_by_itself(wait):
             sleeping = self._hurried.setdefault(get_ident(), {})
             sleeping[wait] = None
             if len(sleeping) == 1:
-                self._drive(wait.task, sleeping, 0, self._changes)
+                self._drive(wait.loop, sleeping, 0, self._changes)
 
-    def _drive(self, task: Task, sleeping: dict[Wait, None], quiet: int, changes: int) -> None:
+    def _drive(self, loop: Loop, sleeping: dict[Wait, None], quiet: int, changes: int) -> None:
         if quiet >= _QUIET_TURNS and changes == self._changes:
             quiet = 0
             if any(map(_ends_by_itself, sleeping)):
@@ -59,7 +59,7 @@ class Sleepers:
         if sleeping:
             quiet = quiet + 1 if changes == self._changes else 0
             changes = self._changes
-            task.call_soon(lambda: self._drive(task, sleeping, quiet, changes))
+            loop.call_soon(lambda: self._drive(loop, sleeping, quiet, changes))
 
 
 def _ends_by_itself(wait: Wait) -> bool:

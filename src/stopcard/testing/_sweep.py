@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from .. import CancellationSource, observe, observe_async
 from .._core import hooks
 from .._core.node import invalidate_views
-from .._scopes.current import own_task
+from .._scopes.current import own_hold
 from .._workflows.arguments import require_callable
 
 if TYPE_CHECKING:
@@ -78,8 +78,8 @@ class _Run:
             except StopIteration as finished:
                 return finished.value  # type: ignore[no-any-return]
             self.pass_checkpoint()
-            if self.stopped and (task := own_task()) is not None:
-                task.recheck()  # so that the stop lands on this suspension, and not a later one
+            if self.stopped and (hold := own_hold()) is not None:
+                hold.recheck()  # so that the stop lands on this suspension, and not a later one
             try:
                 resume, received = steps.send, (yield suspension)
             except BaseException as error:

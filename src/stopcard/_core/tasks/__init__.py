@@ -1,7 +1,9 @@
-"""Finds the running asyncio or trio task, and imports neither framework before the program does."""
+"""Finds the running asyncio or trio loop, and imports neither framework before the program does."""
 
 from __future__ import annotations
 
+from _thread import _local
+from _weakref import ref
 from sys import modules
 
 from ..._typing import TYPE_CHECKING
@@ -10,56 +12,60 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from .task import Task
-
-    Adapters = dict[type, type[Task]]
-else:
-    Adapters = dict
+    from .loop import Loop
 
 
-def running_task() -> Any:
-    """The framework's own object for the task that is calling, or None outside any."""
+def running_loop() -> Any:
+    """The framework's own object for the event loop that is calling, or None outside any."""
     # Trio first: in guest mode it sees an asyncio loop too.
     if "trio" in modules and _in_trio_task():
-        return _trio_task()
-    if "asyncio" in modules and (loop := _asyncio_loop()) is not None:
-        return _asyncio_task(loop)
-    return None
+        return _trio_loop()
+    return _asyncio_loop() if "asyncio" in modules else None
 
 
 def _load_trio() -> bool:
-    global _in_trio_task, _trio_task
-    from .trio import current_task as _trio_task
+    global _in_trio_task, _trio_loop
+    from .trio import current_loop as _trio_loop
     from .trio import in_task as _in_trio_task
 
     return _in_trio_task()
 
 
 def _load_asyncio() -> object:
-    global _asyncio_loop, _asyncio_task
-    import asyncio
+    global _asyncio_loop
+    from asyncio import _get_running_loop as _asyncio_loop
 
-    _asyncio_task = asyncio.current_task
-    _asyncio_loop = asyncio._get_running_loop
     return _asyncio_loop()
 
 
 _in_trio_task: Callable[[], bool] = _load_trio
-_trio_task: Callable[[], object]
+_trio_loop: Callable[[], object]
 _asyncio_loop: Callable[[], object] = _load_asyncio
-_asyncio_task: Callable[[Any], object]
 
 
-class _Adapters(Adapters):
-    def __missing__(self, kind: type) -> type[Task]:
-        if hasattr(kind, "get_loop"):
-            from .asyncio import AsyncioTask
-
-            return self.setdefault(kind, AsyncioTask)
-        from .trio import TrioTask
-
-        return self.setdefault(kind, TrioTask)
+class _Latest(_local):
+    def __init__(self) -> None:
+        self.loop: Callable[[], Loop | None] = lambda: None
 
 
-adapters = _Adapters()
-"""The adapter for each type of task."""
+_latest = _Latest()  # the adapter that this thread made last: weakly, so that a closed loop can go
+_kinds: dict[type, type[Loop]] = {}
+
+
+def adapter_for(native: Any) -> Loop:
+    """The adapter for the event loop that `running_loop` has just returned."""
+    loop = _latest.loop()
+    if loop is None or loop.native is not native:
+        loop = (_kinds.get(type(native)) or _load_adapter(native))(native)
+        _latest.loop = ref(loop)
+    return loop
+
+
+def _load_adapter(native: object) -> type[Loop]:
+    if hasattr(native, "call_soon"):
+        from .asyncio import AsyncioLoop
+
+        return _kinds.setdefault(type(native), AsyncioLoop)
+    from .trio import TrioLoop
+
+    return _kinds.setdefault(type(native), TrioLoop)

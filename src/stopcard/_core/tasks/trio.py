@@ -10,21 +10,21 @@ import trio
 from ..._typing import TYPE_CHECKING
 from ..clock import SYSTEM
 from ..errors import stop_for
-from .task import Task
+from .loop import Loop
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from ..clock import TimerHandle
-    from ..node import Node
+    from .hold import Hold
 
-current_task = trio.lowlevel.current_task
+current_loop = trio.lowlevel.current_trio_token
 
 
 def _in_task_slowly() -> bool:
     """Before 0.29 the only way to ask is to fail."""
     try:
-        current_task()
+        trio.lowlevel.current_task()
     except RuntimeError:
         return False
     return True
@@ -33,34 +33,37 @@ def _in_task_slowly() -> bool:
 in_task: Callable[[], bool] = getattr(trio.lowlevel, "in_trio_task", _in_task_slowly)
 
 
-class TrioTask(Task):
+class TrioLoop(Loop):
+    """A hold's `grip` is its cancel scope."""
+
     interrupts_once = False
 
-    def __init__(self, native: object) -> None:
-        self.native = native
-        self.loop = trio.lowlevel.current_trio_token()
+    def current_task(self) -> trio.lowlevel.Task:
+        return trio.lowlevel.current_task()
 
-    def enter(self, token: Node, outer: Task | None, private: bool, armed: bool) -> None:
-        self.cancel_scope = trio.CancelScope().__enter__()
-        Task.enter(self, token, outer, private, armed)
+    def open(self, hold: Hold) -> trio.lowlevel.Task:
+        hold.grip = trio.CancelScope().__enter__()
+        return trio.lowlevel.current_task()
 
-    def close(self, token: Node, error: BaseException | None) -> BaseException | None:
+    def close(
+        self, hold: Hold, error: BaseException | None, around: Hold | None
+    ) -> BaseException | None:
         kind, traceback = (None, None) if error is None else (type(error), error.__traceback__)
         try:
-            self.cancel_scope.__exit__(kind, error, traceback)
+            hold.grip.__exit__(kind, error, traceback)
         except BaseException as rest:  # of a group
             return rest
-        return stop_for(token) if self.cancel_scope.cancelled_caught else error
+        return stop_for(hold.token) if hold.grip.cancelled_caught else error
 
-    def interrupt(self) -> None:
-        self.cancel_scope.cancel()
+    def interrupt(self, hold: Hold) -> None:
+        hold.grip.cancel()
 
-    def hold_off(self) -> None:
-        self.cancel_scope.shield = True
+    def hold_off(self, hold: Hold) -> None:
+        hold.grip.shield = True
 
     def call_soon(self, callback: Callable[[], object]) -> None:
         with suppress(trio.RunFinishedError):
-            self.loop.run_sync_soon(callback)
+            self.native.run_sync_soon(callback)
 
     def call_later(self, ns: int, callback: Callable[[], object]) -> TimerHandle:
         return SYSTEM.call_at(monotonic_ns() + ns, lambda: self.call_soon(callback))
@@ -73,10 +76,10 @@ class TrioTask(Task):
 
 
 class _Parking:
-    __slots__ = ("event", "task")
+    __slots__ = ("event", "loop")
 
-    def __init__(self, task: TrioTask) -> None:
-        self.task = task
+    def __init__(self, loop: TrioLoop) -> None:
+        self.loop = loop
         self.event = trio.Event()
 
     async def wait(self, seconds: float | None) -> None:
@@ -87,4 +90,4 @@ class _Parking:
         self.event.set()
 
     def wake_soon(self) -> None:
-        self.task.call_soon(self.wake)
+        self.loop.call_soon(self.wake)
