@@ -158,7 +158,7 @@ BREAKAGES = {
         ("cancel side", "cancel side"),
     ),
     "the last writer of a fate wins": (
-        ("changes", "close", "fate.append(None)", "fate[:] = [None]"),
+        ("changes", "retire", "fate.append(None)", "fate[:] = [None]"),
         ("close twig", "cancel side"),
     ),
     "a writer overlooks a view that is being rebuilt": (
@@ -166,11 +166,11 @@ BREAKAGES = {
         ("read afresh", "hasten twig"),
     ),
     "a watcher does not announce the request that it finds": (
-        ("watch", "_add", "token._look()", "pass"),
+        ("watch", "watch", "token._look()", "pass"),
         ("cancel side", "register"),
     ),
     "a newcomer trusts the timer of an old link": (
-        ("watch", "_add", "_retime(token)", "pass"),
+        ("watch", "watch", "_retime(token)", "pass"),
         ("unregister", "register"),
     ),
     "a timer is not looked at again": (

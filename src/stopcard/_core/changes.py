@@ -23,18 +23,24 @@ def cancel(token: Node, reason: object, timed_out: bool = False) -> bool:
     return request is not None and token._fate[0] is request
 
 
-def close(token: Node) -> None:
-    """Freeze a token that the caller has just read, so that a pending request is on record.
+def retire(token: Node, parents: tuple[Node, ...]) -> None:
+    """End a token's limit, and keep only these parents. With none, that closes it.
 
-    A requested token keeps its links and its timer until the delivery on its way has used them.
+    The caller has just read the token, so that a pending request is on record. A requested token
+    keeps its links and its timer until the delivery on its way has used them.
     """
+    if parents:
+        if token._deadline is not None or parents != token._parents:
+            token._parents = parents
+            set_deadline(token, None)
+        return
     fate = token._fate
     if not fate:
         fate.append(None)
     if fate[0] is not None:
         token._look()
         return
-    token._parents = ()
+    token._parents = parents
     token._deadline = None
     token._announce(None)
     if token._watch is not None:
@@ -58,15 +64,6 @@ def set_parents(token: Node, parents: tuple[Node, ...]) -> None:
     if token._watch:
         connect(token)
         _refresh(token)
-
-
-def retire(token: Node, parents: tuple[Node, ...]) -> None:
-    """End the limit of a token that has just been read as open, and keep only these parents."""
-    if not parents:
-        close(token)
-    elif token._deadline is not None or parents != token._parents:
-        token._parents = parents
-        set_deadline(token, None)
 
 
 def _refresh(token: Node) -> None:

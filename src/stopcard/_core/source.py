@@ -74,7 +74,7 @@ class CancellationSource:
         """Freeze the token as it is: no later request reaches it, or passes through it."""
         token = self.token
         token._poll()
-        changes.close(token)
+        changes.retire(token, ())
 
     def __enter__(self) -> Self:
         return self

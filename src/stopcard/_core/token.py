@@ -6,7 +6,7 @@ from _thread import TIMEOUT_MAX
 
 from .._typing import TYPE_CHECKING
 from . import clock as clocks
-from .changes import cancel, close
+from .changes import cancel, retire
 from .durations import MILLISECOND, SECOND, least, optional_ns, show, to_ns
 from .errors import stop_for
 from .node import STOPPED, Node
@@ -158,7 +158,7 @@ require_token = CancellationToken._require
 
 NEVER = CancellationToken(())
 """The token that is never requested."""
-close(NEVER)
+retire(NEVER, ())
 
 
 def joined(token: CancellationToken, other: CancellationToken) -> CancellationToken:

@@ -87,14 +87,11 @@ def _make_watch(token: Node) -> Watch:
     return token._watch
 
 
-def watch(token: Node, watcher: Registration | Waker) -> None:
-    """Have `watcher` told of a request. The caller must read the token next (invariant 1)."""
-    if _add(token, watcher, None):
-        connect(token)
+def watch(token: Node, watcher: Registration | Waker | _Link, child: Node | None = None) -> bool:
+    """Have `watcher` told of a request. The caller must read the token next (invariant 1).
 
-
-def _add(token: Node, watcher: object, child: Node | None) -> bool:
-    """Add a watcher, and return whether the token needs connecting."""
+    Return whether the token lacked its links. For the link of a `child`, `connect` makes them.
+    """
     if token._fate:
         token._look()  # so that the caller's read of a descendant cannot miss it
         return False
@@ -103,13 +100,15 @@ def _add(token: Node, watcher: object, child: Node | None) -> bool:
         watchers = _make_watch(token)
     watchers[watcher] = child
     parents = token._parents
-    if not parents and token._deadline is None:
-        return bool(token._fate)  # closed meanwhile: `connect` clears up
+    if not parents and token._deadline is None and not token._fate:
+        return False  # with a fate, it was closed meanwhile, and `connect` clears up
     for link in watchers.links:
         if link.parents is parents:
             if token._deadline is not None:
                 _retime(token)  # the last watcher takes the timer away apart from the link
             return False
+    if child is None:
+        connect(token)
     return True
 
 
@@ -120,7 +119,7 @@ def connect(token: Node) -> None:
     for node in pending:
         link = made[node]
         for parent in link.parents:
-            if _add(parent, link, node) and parent not in made:
+            if watch(parent, link, node) and parent not in made:
                 made[parent] = _Link(parent._parents)
                 pending.append(parent)
     for node in pending:
@@ -138,7 +137,7 @@ def unwatch(token: Node, watcher: Registration | Waker) -> None:
     watchers = token._watch
     if watchers is not None:
         watchers.pop(watcher, None)
-        if not watchers and (watchers.links or watchers.timers):
+        if (watchers.links or watchers.timers) and not watchers:
             tidy(token)
 
 

@@ -80,7 +80,7 @@ class Scope(Hold):
         if innermost() is not self and not self.lapsed and current_scope() is not self:
             return error if isinstance(error, GeneratorExit) else _out_of_order(error)
         if (error is not None or self.interrupts) and self.is_calling():
-            error = self.loop.close(self, error, self)
+            error = self.loop.close_loan(self, error)
         if check and error is None and not self.committed:
             return stop_for(self.token) if self.token._poll(now, True) is STOPPED else None
         return error

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from .._core import log
-from .._core.changes import close
+from .._core.changes import retire
 from .._core.durations import SECOND, optional_ns, show
 from .._core.errors import DeadlineExceeded, take_stops
 from .._core.node import STOPPED
@@ -38,7 +38,7 @@ def leave_shield(opened: Scope, error: BaseException | None) -> bool:
     """End such a scope. Return whether its own grace is what stopped the block."""
     leaving = opened.leave(error, None, False)
     if opened.lapsed:
-        close(opened.token)
+        retire(opened.token, ())
     if leaving is None:
         return False
     if take_stops(leaving, opened.token):

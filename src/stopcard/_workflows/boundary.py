@@ -17,7 +17,7 @@ from .report import SUCCESS, StopKind, StopReport
 
 if TYPE_CHECKING:
     from collections.abc import Awaitable, Callable
-    from typing import Any
+    from typing import Any, Self
 
     from .._core.clock import Clock
     from .._core.node import Node
@@ -42,14 +42,12 @@ class Boundary:
 
     # Most boundaries never change these, and defaults cost nothing to set up.
     _around: tuple[Node, ...] = ()  # the tokens of the scopes that it was made and entered in
-    _caller = _deadline = NEVER
+    _deadline = NEVER
     _name: str | None = None
     _interrupt = True
     _commit: str | None = None  # its name, once one has begun
-
-    # Set together with `_kind`.
-    _written: Journal  # the journal as it was then
-    _report: StopReport[Any] | None  # made when somebody wants it
+    _report: StopReport[Any] | None = None  # made when somebody wants it
+    _written: Journal  # the journal as it was when `_kind` was set
 
     def __init__(
         self,
@@ -71,8 +69,10 @@ class Boundary:
             self._deadline = require_token(deadline, "deadline")
             parents = (deadline, *parents)
         if caller is not NEVER:
-            self._caller = require_token(caller, "caller")
-            parents = (caller,) + parents  # noqa: RUF005
+            if type(caller) is not CancellationToken:
+                require_token(caller, "caller")
+            parents = (caller, *parents) if parents else (caller,)
+        self._caller = caller
         self._token = token = CancellationToken(parents, clock, allowance)
         if allowance is None:
             self._started = token._clock.now_ns()
@@ -86,23 +86,23 @@ class Boundary:
 
     def _run(self, operation: Callable[[A], T], argument: A, now: int | None) -> StopReport[T]:
         value = None
-        if self._open(now):
+        if self._open(now, False) is not None:
             try:
                 value = operation(argument)
                 if type(value) in NOT_RUN_YET:
                     require_finished(operation, value, self._role)
             except BaseException as error:
-                if not self._close(error, None):
+                if not self._close(None, error, None, None, False):
                     raise
             else:
-                self._close(None, value)
+                self._close(None, None, None, value, False)
         return self._get_report(value)
 
     async def _run_async(
         self, operation: Callable[[A], Awaitable[T]], argument: A, now: int | None
     ) -> StopReport[T]:
         value = None
-        if self._open(now):
+        if self._open(now, False) is not None:
             try:
                 awaitable = operation(argument)
                 if type(awaitable) is not CoroutineType and not hasattr(awaitable, "__await__"):
@@ -113,14 +113,14 @@ class Boundary:
                     )
                 value = await awaitable
             except BaseException as error:
-                if not self._close(error, None):
+                if not self._close(None, error, None, None, False):
                     raise
             else:
-                self._close(None, value)
+                self._close(None, None, None, value, False)
         return self._get_report(value)
 
-    def _open(self, now: int | None) -> bool:
-        """Enter and check. Return False if that has ended the boundary, with a report.
+    def _open(self, now: int | None = None, unwrap: bool = True) -> Self | None:
+        """Enter and check. A stop ends the boundary as in `_close`, and then gives None.
 
         `now` is the start time, for a caller that has only just made the boundary.
         """
@@ -131,10 +131,10 @@ class Boundary:
             self._follow(outer.token)
         self._scope = Scope(token, outer, self, True, self._interrupt)
         if token._poll(now, True) is not STOPPED:
-            return True
-        if not self._close(stop := stop_for(token), None):
+            return self
+        if not self._close(None, stop := stop_for(token), None, None, unwrap):
             raise stop
-        return False
+        return None
 
     def _follow(self, around: CancellationToken) -> None:
         """Link the scope that the boundary is entered in, since it was made in another."""
@@ -147,24 +147,40 @@ class Boundary:
         if token._poll() is not STOPPED:
             set_parents(token, (*token._parents, around))
 
-    def _close(self, error: BaseException | None, value: object) -> bool:
-        """Return True if there is a report, or False to let `error` go on. Raise anything else."""
+    def _close(
+        self,
+        kind: object,
+        error: BaseException | None,
+        traceback: object,
+        value: object = None,
+        unwrap: bool = True,
+    ) -> bool:
+        """An `__exit__`: return True if there is a report, or False to let `error` go on.
+
+        Anything else is raised, and with `unwrap` so is the outcome of a report of a stop.
+        """
         scope: Scope = self._scope  # type: ignore[assignment]
         self._scope = None
         now = self._token._clock.now_ns()
         leaving = scope.leave(error, now, True)
-        if self._kind is not None:  # it was released
-            if leaving is None and self._kind is SUCCESS:
-                if value is not None:
-                    self._report = None  # the one that was published has no value
+        if self._kind is None:
+            if leaving is None:
+                if scope.lapsed:
+                    retire(self._token, self._around)
+                self._conclude(SUCCESS, now, value)
                 return True
-            return self._take_stop(error, leaving or stop_for(self._token), scope, now)
-        if leaving is not None:
             self._ended = now
-            return self._take_stop(error, leaving, scope, now)
-        if scope.lapsed:
-            retire(self._token, self._around)
-        self._conclude(SUCCESS, now, value)
+        elif leaving is None and self._kind is SUCCESS:  # it was released
+            if value is not None:
+                self._report = None  # the one that was published has no value
+            return True
+        if not self._take_stop(error, leaving or stop_for(self._token), scope, now):
+            return False
+        if unwrap:
+            try:
+                self._get_report(None).unwrap()
+            except BaseException as outcome:
+                raise outcome from error  # which shows where the work was
         return True
 
     def _take_stop(
@@ -222,7 +238,6 @@ class Boundary:
     def _conclude(self, kind: StopKind, now: int, value: object) -> None:
         self._ended = now
         self._written, self._journal = self._journal, []  # a stage that ends later was running
-        self._report = None
         self._kind = kind
         if listeners:
             publish(self._get_report(value))

@@ -10,14 +10,12 @@ from .._typing import TYPE_CHECKING, TypeVar, overload
 from .arguments import require_callable
 from .boundary import Boundary
 from .commit import Commit
-from .report import SUCCESS
 from .stage import Stage
 
 if TYPE_CHECKING:
     from collections.abc import Awaitable, Callable
     from contextlib import AbstractContextManager
     from datetime import datetime
-    from types import TracebackType
     from typing import Any, Literal, Self
 
     from .._core.clock import Clock
@@ -160,22 +158,14 @@ class DeadlineBudget(Boundary):
         """
         self._release()
 
-    def __enter__(self) -> Self:
-        if not self._open(None):
-            self._get_report(None).unwrap()
-        return self
+    if TYPE_CHECKING:
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if self._close(error, None) and self._kind is not SUCCESS:
-            try:
-                self._get_report(None).unwrap()
-            except BaseException as outcome:
-                raise outcome from error  # which shows where the work was
+        def __enter__(self) -> Self: ...
+
+        def __exit__(self, *exc_info: object) -> None: ...
+
+    else:
+        __enter__, __exit__ = Boundary._open, Boundary._close
 
     def __repr__(self) -> str:
         name = "" if self._name is None else f" {self._name!r}"

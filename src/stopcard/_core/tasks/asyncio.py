@@ -69,6 +69,9 @@ class AsyncioLoop(Loop):
     def can_lend(self, hold: Hold) -> bool:
         return not hold.interrupts and hold.grip == hold.task.cancelling()
 
+    def close_loan(self, hold: Hold, error: BaseException | None) -> BaseException | None:
+        return self.close(hold, error, hold)
+
     def interrupt(self, hold: Hold) -> None:
         task = hold.task
         if sys.version_info < (3, 13):

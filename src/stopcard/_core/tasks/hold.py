@@ -74,7 +74,7 @@ class Hold:
         for source in sources:
             if source is not covered:
                 watch(source, self)
-                if source._poll() is STOPPED:
+                if source._view is not None and source._poll() is STOPPED:
                     self.wake()
 
     def _join(self, outer: Hold) -> Node | None:

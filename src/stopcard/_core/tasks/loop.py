@@ -86,8 +86,12 @@ class Loop:
         raise NotImplementedError
 
     def can_lend(self, hold: Hold) -> bool:
-        """Whether `close` can be called for a block that begins now, and again for `hold`."""
+        """Whether `hold` can also serve a block that begins now."""
         return False
+
+    def close_loan(self, hold: Hold, error: BaseException | None) -> BaseException | None:
+        """As `close`, for such a block. `hold` stays open."""
+        return error
 
     def has_result(self, hold: Hold) -> bool:
         """Whether an interrupt now would replace something that the task is about to receive."""
