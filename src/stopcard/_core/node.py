@@ -37,13 +37,14 @@ STOPPED = -(1 << 256)
 _REQUESTED: View = (None, STOPPED)  # and announced
 _QUICK_DEPTH = 12  # beyond which `settle`, which is slower but does not recurse, takes over
 
-_stamp = object()
+# Views that are made while `sweep` listens get the stamp's item, so each read comes to `_look`.
+_stamp = (object(),)
 _rebuilding: list[None] = []
 
 
 def invalidate_views() -> None:
     global _stamp
-    _stamp = object()
+    _stamp = (object(),)
 
 
 class Node:
@@ -143,11 +144,12 @@ class Node:
         if not fate:
             _rebuilding.append(None)
             try:
-                if not _probes and (view := self._rebuild(_stamp, _QUICK_DEPTH)):
+                stamp = _stamp[0] if _probes else _stamp
+                if (view := self._rebuild(stamp, _QUICK_DEPTH)) is not None:
                     due = view[1]
                     if due is None or (self._clock.now_ns() if now is None else now) < due:
                         return due
-                view = settle(self, _stamp)
+                view = settle(self, stamp)
             finally:
                 _rebuilding.pop()
             if not fate:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from .._typing import TYPE_CHECKING
 from .durations import least
-from .hooks import checkpoint as _probes
 from .request import TIMED_OUT, Request
 
 if TYPE_CHECKING:
@@ -64,9 +63,7 @@ def settle(target: Node, stamp: object) -> View:
             node._fate.append(earliest)
             continue
         above = [(parent._clock, known[parent]) for parent in parents if parent in known]
-        known[node] = view = _merge(stamp, [(node._clock, (stamp, due)), *above])
-        if not _probes:  # which hear only of the reads that find no view
-            node._view = view
+        known[node] = node._view = _merge(stamp, [(node._clock, (stamp, due)), *above])
     return known.get(target, STALE)
 
 
