@@ -123,6 +123,10 @@ def _out_of_order(error: BaseException | None) -> RuntimeError:
 OUTSIDE = object.__new__(Scope)
 OUTSIDE.token, OUTSIDE.boundary, OUTSIDE.task = NEVER, None, None
 OUTSIDE.lapsed = False
+# CPython lays a class's instances out for the attributes of its first few. Scopes in tasks would be
+# a tenth slower if these came later.
+for _name in ("outer", "_undo", "loop", "grip", "watched", "around", "inner"):
+    setattr(OUTSIDE, _name, None)
 
 _variable = ContextVar("stopcard.scope", default=OUTSIDE)
 innermost = _variable.get

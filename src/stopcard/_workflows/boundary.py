@@ -41,9 +41,7 @@ class Boundary:
     _role = "operation"  # what an error calls the function that it runs
 
     # Most boundaries never change these, and defaults cost nothing to set up.
-    _around: tuple[Node, ...] = ()  # the tokens of the scopes that it was made and entered in
     _deadline = NEVER
-    _name: str | None = None
     _interrupt = True
     _commit: str | None = None  # its name, once one has begun
     _report: StopReport[Any] | None = None  # made when somebody wants it
@@ -60,11 +58,11 @@ class Boundary:
     ) -> None:
         if interrupt is not True:
             self._interrupt = require_bool(interrupt, "interrupt")
-        if name is not None:
-            self._name = name if type(name) is str else require_name(name)
+        self._name = name if name is None or type(name) is str else require_name(name)
         parents: tuple[Node, ...] = ()
         if innermost() is not OUTSIDE and (around := current_scope().token) is not NEVER:
-            parents = self._around = (around,)
+            parents = (around,)
+        self._around = parents  # the tokens of the scopes that it was made and entered in
         if deadline is not NEVER:
             self._deadline = require_token(deadline, "deadline")
             parents = (deadline, *parents)
