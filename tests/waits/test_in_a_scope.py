@@ -78,3 +78,26 @@ async def test_stages_in_a_child_task_leave_nothing_on_a_long_lived_caller():
 
     token = await request()
     assert not caller.token._watch and not token._watch.timers
+
+
+async def test_a_wait_hears_of_a_stop_that_came_during_a_commit_as_soon_as_that_ends():
+    outer, stopped = CancellationSource(), []
+
+    async def child(budget):
+        await tick()
+        with budget.commit(grace=60):
+            outer.cancel()
+            await tick(10)
+            assert not stopped
+        with shield(None):
+            await tick(20)
+        assert stopped
+
+    with pytest.raises(Cancelled), scope(outer.token), DeadlineBudget(60) as budget:
+        async with task_group() as start:
+            start(child, budget)
+            try:
+                await sleep_async(PATIENCE)
+            except Cancelled:
+                stopped.append(True)
+        budget.token.check()

@@ -88,16 +88,17 @@ class Commit:
                 ) from error
         finally:
             budget._journal.append((self._began, token._clock.now_ns(), outcome))
-            held = self._held
+            held, others = self._held, []
             if outcome == "completed":
                 for scope in self._around:
                     scope.committed = True
                 if others := [scope for scope in held if not scope.is_calling()]:
                     held = [scope for scope in held if scope.is_calling()]
-                    SYSTEM.call_at(SYSTEM.now_ns() + _HAND_OVER, lambda: _hold(others, -1))
+                    SYSTEM.call_at(SYSTEM.now_ns() + _HAND_OVER, lambda: _release(others))
             if budget._around and token._poll() is not STOPPED:
                 changes.set_parents(token, budget._around)
-            _hold(held, -1)
+            _release(held)
+            _wake(others)
 
 
 def _disarm(budget: Boundary, base: CancellationToken) -> bool:
@@ -131,5 +132,15 @@ def _hold(scopes: list[Scope], change: int) -> None:
     for scope in scopes:
         with _lock:
             scope.held += change
-        if not scope.held and scope.token._poll() is STOPPED:
+
+
+def _release(scopes: list[Scope]) -> None:
+    _hold(scopes, -1)
+    _wake(scopes)
+
+
+def _wake(scopes: list[Scope]) -> None:
+    """Pass on what came meanwhile: to a scope that is still held too, for the sake of its wait."""
+    for scope in scopes:
+        if scope.token._poll() is STOPPED:
             scope.wake()
