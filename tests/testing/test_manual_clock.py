@@ -14,6 +14,7 @@ from stopcard import (
     Cancelled,
     DeadlineBudget,
     SystemClock,
+    guard,
     result_of,
     result_of_async,
     sleep,
@@ -184,3 +185,15 @@ async def test_sleep_that_was_stopped_does_not_move_the_clock_later(auto_clock):
         await sleep_async(60, source.token)
     await tick(200)
     assert (auto_clock.elapsed, auto_clock.pending) == (0, 0)
+
+
+async def test_a_take_in_a_thread_does_not_count_its_task_as_a_sleeper(clock, monkeypatch):
+    def items():
+        seconds = count()
+        with monkeypatch.context() as patch, pytest.raises(TimeoutError, match="0 of 1"):
+            patch.setattr("time.monotonic", lambda: next(seconds) * 2)
+            clock.wait_for_sleepers()
+        yield "item"
+
+    with DeadlineBudget(5) as budget:
+        assert in_thread(list, guard(items(), budget.token), inherit=True) == ["item"]

@@ -38,7 +38,7 @@ class Step:
             private = token is not self._given and token is not outer.token
             self._scope = Scope(token, outer, outer.boundary, private, True)
         self._wait = None
-        if self._scope.task is not None and (clock := token.clock) is not SYSTEM:
+        if (clock := token.clock) is not SYSTEM and self._scope.is_calling():
             self._wait = Wait(token, clock, done=NEVER)  # only so that the clock can count it
             self._wait.loop, self._wait.task = self._scope.loop, self._scope.task
             clock._blocked(self._wait)
