@@ -15,7 +15,7 @@ import stopcard
 from stopcard import CancellationSource, Cancelled, DeadlineBudget
 from stopcard.testing import ManualClock, sweep
 from tests.benchmarks.peers import HOUR, inside
-from tests.benchmarks.timing import looped, race, row, show, statement, table
+from tests.benchmarks.timing import alone, looped, race, row, show, statement, table
 
 
 def in_budget(function):
@@ -41,11 +41,12 @@ def guarding_with_idle():
     yield "a cancelscope for each", in_cancelscope(theirs)
 
 
-def guarding_a_stream():
-    async def stream():
-        for item in range(1000):
-            yield item
+async def stream():
+    for item in range(1000):
+        yield item
 
+
+def guarding_a_stream():
     async def ours():
         async for _ in stopcard.guard(stream(), idle=5):
             pass
@@ -62,10 +63,6 @@ def guarding_a_stream():
 
 
 def guarding_in_a_task():
-    async def stream():
-        for item in range(1000):
-            yield item
-
     async def ours():
         with DeadlineBudget(HOUR):
             async for _ in stopcard.guard(stream()):
@@ -86,6 +83,7 @@ def stages_in_a_task():
             for name in "abc":
                 with budget.stage(name):
                     pass
+        await asyncio.sleep(0)
 
     async def theirs():
         with anyio.fail_after(5):
@@ -94,16 +92,8 @@ def stages_in_a_task():
                     pass
         await asyncio.sleep(0)  # so that the loop drops the cancelled timers
 
-    async def then_a_turn():
-        await ours()
-        await asyncio.sleep(0)
-
-    yield looped(then_a_turn)
+    yield looped(ours)
     yield "four anyio scopes", looped(theirs)
-
-
-def alone(main):
-    return asyncio.run(main())
 
 
 def in_a_budget(main):

@@ -16,7 +16,11 @@ def statement(code, **names):
     return lambda count: timer.timeit(count) / 10
 
 
-def looped(function, run=lambda main: asyncio.run(main())):
+def alone(main):
+    return asyncio.run(main())
+
+
+def looped(function, run=alone):
     """A contender that calls `function()`, or awaits it in one task."""
 
     def in_a_thread(count):
