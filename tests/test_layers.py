@@ -17,7 +17,7 @@ from tests.programs import run_program
 
 # From the bottom up. "" is `stopcard/__init__.py`, which gathers the public names below it.
 LAYERS = ["_tokens", "_tasks", "_blocks", "_waits", "_workflows", ""]
-LAYERS += ["integrations", "patching", "testing"]
+LAYERS += ["patching", "integrations", "testing"]
 
 
 def read_modules(root):

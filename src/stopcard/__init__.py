@@ -25,7 +25,7 @@ from ._tokens.errors import DeadlineExceeded
 from ._tokens.parsing import parse_duration
 from ._tokens.registration import Registration
 from ._tokens.source import CancellationSource
-from ._tokens.token import NEVER, CancellationToken, Cancelled
+from ._tokens.token import NEVER, CancellationToken, Cancelled, Interrupted
 from ._waits.as_cancellation import as_cancellation
 from ._waits.guard import guard
 from ._waits.results import result_of, result_of_async
@@ -41,7 +41,7 @@ from ._workflows.report import StopKind, StopReport
 from ._workflows.side_by_side import all_of, all_of_async, first_of, first_of_async
 from ._workflows.stage import stage
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "NEVER",
@@ -52,6 +52,7 @@ __all__ = [
     "Command",
     "DeadlineBudget",
     "DeadlineExceeded",
+    "Interrupted",
     "Invoker",
     "Registration",
     "StageRecord",

@@ -26,7 +26,7 @@ from stopcard import (
     sleep_async,
     stage,
 )
-from stopcard.integrations._servers import stopper
+from stopcard.integrations._web import stopper
 from stopcard.integrations.asgi import DeadlineMiddleware
 from tests.integrations.servers import (
     HEADER_CASES,

@@ -13,7 +13,7 @@ import pytest
 
 from stopcard import check, current_token, shield, sleep
 from stopcard.integrations import asgi, wsgi
-from stopcard.integrations._servers import stopper
+from stopcard.integrations._web import stopper
 from stopcard.patching import patch_blocking
 from tests.integrations.servers import (
     answer,

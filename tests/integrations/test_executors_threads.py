@@ -26,7 +26,7 @@ from stopcard import (
     sleep,
     stage,
 )
-from stopcard.integrations import _ctrl_c
+from stopcard.integrations._processes import ctrl_c as _ctrl_c
 from stopcard.integrations.executors import ThreadPoolExecutor, to_thread
 
 variable = contextvars.ContextVar("variable", default=None)

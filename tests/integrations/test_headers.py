@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from stopcard import DeadlineBudget, shield
 from stopcard.integrations import deadline_headers
-from stopcard.integrations._headers import GRAMMARS, HEADER, read_timeout, write_timeout
+from stopcard.integrations._web.headers import GRAMMARS, HEADER, read_timeout, write_timeout
 
 SECONDS = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}
 names = st.sampled_from(sorted(GRAMMARS))

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from stopcard import CancellationSource, Cancelled, DeadlineBudget, DeadlineExceeded, scope
-from stopcard.integrations._headers import read_timeout
+from stopcard.integrations._web.headers import read_timeout
 from stopcard.integrations.requests import Session
 from tests.integrations.http_clients import (  # noqa: F401
     library,

@@ -7,7 +7,7 @@ import urllib3
 from requests.adapters import BaseAdapter, HTTPAdapter
 
 from stopcard import CancellationSource, Cancelled, DeadlineBudget, scope
-from stopcard.integrations._headers import read_timeout
+from stopcard.integrations._web.headers import read_timeout
 from stopcard.integrations.requests import Session
 from stopcard.testing import sweep
 from tests.integrations.http_clients import moment, no_proxies, serve, server, stopped  # noqa: F401

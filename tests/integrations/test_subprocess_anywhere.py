@@ -13,7 +13,7 @@ import pytest
 
 from stopcard import CancellationSource, Cancelled, scope
 from stopcard.integrations import subprocess as integration
-from stopcard.integrations._children.pipes import ThreadedPipes
+from stopcard.integrations._processes.pipes import ThreadedPipes
 from stopcard.integrations.subprocess import run
 from tests.integrations.children import INTERRUPTED, alive, program
 from tests.systems import not_on_wine
@@ -131,7 +131,8 @@ def interrupted(tmp_path, child, grace):
 
 def test_ctrl_c_ends_a_child_that_ignores_every_signal(tmp_path):
     child = (
-        "import os, signal, time; from stopcard.integrations._ctrl_c import STOP_SIGNALS; "
+        "import os, signal, time; "
+        "from stopcard.integrations._processes.ctrl_c import STOP_SIGNALS; "
         "[signal.signal(each, signal.SIG_IGN) for each in STOP_SIGNALS]; "
         "print(os.getpid(), flush=True); time.sleep(1000)"
     )

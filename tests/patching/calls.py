@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from stopcard import CancellationSource, Cancelled, scope
-from stopcard.integrations._calls import Calls
+from stopcard.patching._calls import Calls
 
 LONG = 100
 """Seconds that no test waits out."""

@@ -28,7 +28,7 @@ from stopcard import (
     stage,
     time_limit,
 )
-from stopcard.patching import _rules
+from stopcard.patching import _cleanup
 from tests.patching.calls import (
     LONG,
     after_a_request,
@@ -45,7 +45,7 @@ pytestmark = pytest.mark.usefixtures("patched")
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """No load on the machine can use up the time for cleanup."""
-    monkeypatch.setattr(_rules, "CLEANUP_SECONDS", LONG)
+    monkeypatch.setattr(_cleanup, "CLEANUP_SECONDS", LONG)
 
 
 def goes_through():
@@ -173,7 +173,7 @@ def test_a_call_goes_through_after_the_request_only_in_these_places(place):
 def test_cleanup_that_hangs_ends_with_the_blocks_own_stop_whatever_its_clock(
     place, monkeypatch, clock
 ):
-    monkeypatch.setattr(_rules, "CLEANUP_SECONDS", 0.01)
+    monkeypatch.setattr(_cleanup, "CLEANUP_SECONDS", 0.01)
 
     def hang():
         with pytest.raises(Cancelled) as raised:
@@ -185,10 +185,10 @@ def test_cleanup_that_hangs_ends_with_the_blocks_own_stop_whatever_its_clock(
 
 
 def test_cleanup_has_its_time_once_for_each_thread_and_request(monkeypatch):
-    monkeypatch.setattr(_rules, "CLEANUP_SECONDS", 0)
+    monkeypatch.setattr(_cleanup, "CLEANUP_SECONDS", 0)
     with after_a_request():
         assert not in_an_exit(goes_through)
-        monkeypatch.setattr(_rules, "CLEANUP_SECONDS", LONG)
+        monkeypatch.setattr(_cleanup, "CLEANUP_SECONDS", LONG)
         assert not in_a_handler(goes_through)
         context = copy_context()
         with shield(None), meanwhile(lambda: context.run(in_an_exit, goes_through)) as elsewhere:
@@ -204,9 +204,9 @@ def test_cleanup_has_its_time_once_for_each_task(monkeypatch):
 
     async def main():
         with after_a_request():
-            monkeypatch.setattr(_rules, "CLEANUP_SECONDS", 0)
+            monkeypatch.setattr(_cleanup, "CLEANUP_SECONDS", 0)
             assert not in_an_exit(goes_through)
-            monkeypatch.setattr(_rules, "CLEANUP_SECONDS", LONG)
+            monkeypatch.setattr(_cleanup, "CLEANUP_SECONDS", LONG)
             task = asyncio.create_task(child())
         return await task
 
@@ -332,7 +332,7 @@ def test_only_what_began_inside_the_block_counts(place, limit, clock):
 def test_asyncio_run_as_cleanup_goes_through_and_a_hung_one_ends(monkeypatch):
     with after_a_request():
         assert in_an_exit(lambda: asyncio.run(asyncio.sleep(0.001, "closed"))) == "closed"
-    monkeypatch.setattr(_rules, "CLEANUP_SECONDS", 0.02)
+    monkeypatch.setattr(_cleanup, "CLEANUP_SECONDS", 0.02)
     with pytest.raises(Cancelled) as raised, after_a_request() as token:
         in_an_exit(lambda: asyncio.run(asyncio.sleep(LONG)))
     assert raised.value.token is token
@@ -433,7 +433,7 @@ def test_a_finalizers_call_that_hangs_still_ends(monkeypatch):
             time.sleep(LONG)
         return "ended"
 
-    monkeypatch.setattr(_rules, "CLEANUP_SECONDS", 0.01)
+    monkeypatch.setattr(_cleanup, "CLEANUP_SECONDS", 0.01)
     with cancelled_when_blocked() as token, scope(token):
         assert in_a_finalizer(hang) == "ended"
 

@@ -10,8 +10,8 @@ from contextlib import suppress
 import pytest
 
 from stopcard import CancellationSource, Cancelled, DeadlineBudget, scope
-from stopcard.patching import _sockets
 from stopcard.patching._install import Patch, install
+from stopcard.patching._stdlib import sockets as _sockets
 from tests.patching.calls import (
     LONG,
     after_a_request,

@@ -14,7 +14,7 @@ from time import sleep as imported_early
 import pytest
 
 from stopcard import CancellationSource, Cancelled, DeadlineBudget, scope, shield
-from stopcard.patching import _selectors
+from stopcard.patching._stdlib import selectors as _selectors
 from tests.patching import soak
 from tests.patching.calls import (
     LONG,

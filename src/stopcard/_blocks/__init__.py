@@ -1,6 +1,8 @@
 """The one block primitive, the current block, and the plainest policies over it."""
 
 from .._tokens import hooks
-from . import calling_task
+from . import current
 
-hooks.connect_tasks(calling_task.note_stop, calling_task.interrupt_again, calling_task.wait_for)
+hooks.connect_blocks(
+    current.current_token, current.note_stop, current.interrupt_again, current.wait_for
+)

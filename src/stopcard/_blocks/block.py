@@ -11,26 +11,32 @@ import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._tasks.interrupter import ARMED, QUIET, Interrupter
 from .._tasks.running import is_newer_task, newest_task, running_loop
 from .._tokens import changes, hooks
-from .._tokens.errors import excuse_broken_cleanup, exit_behind, without_stops
-from .._tokens.token import NEVER, CancellationToken, Cancelled
+from .._tokens.errors import exit_behind, only_ended_late, without_stops
+from .._tokens.lowlevel import has_run_out, ns_left, request_of, stopped_parent, watch_targets
+from .._tokens.token import NEVER, CancellationToken, Cancelled, Interrupted
 from . import threads
+from .wrapped import as_stop
 
 
-class Role(Enum):
-    """What a block's token is. In all but the first, it was made for the block."""
+class Role(NamedTuple):
+    """What a block does with its token."""
 
-    BORROWED = auto()  # somebody else's
-    JOINED = auto()  # it only follows the block around, and some other tokens
-    LIMIT = auto()  # it has a deadline of its own too
-    STAGE = auto()  # the same, where a commit puts the deadline off
-    BOUNDARY = auto()  # any stop that comes through it is the block's to judge
-    SHIELD = auto()  # it follows nothing
-    COMMIT = auto()  # the same, where the commits inside reach the blocks around
+    owns_token: bool = True  # the token was made for the block, which ends its limit
+    only_limits: bool = False  # the token adds nothing but a deadline to the one around
+    owns_every_stop: bool = False  # and not only that of its own deadline
+    shields: bool = False  # the token follows nothing
+
+
+BORROWED = Role(owns_token=False)
+JOINED = Role()
+LIMIT = Role(only_limits=True)
+BOUNDARY = Role(owns_every_stop=True)
+SHIELD = Role(shields=True)
 
 
 class State(Enum):
@@ -45,10 +51,7 @@ class State(Enum):
 
 
 # A name in a module is read much faster than a member of an enum.
-BORROWED, JOINED, LIMIT, STAGE, BOUNDARY, SHIELD, COMMIT = Role
 OPEN, RELEASED, COMPLETED, RAN_OUT, STOPPED, FAILED = State
-
-_SHIELDS = (SHIELD, COMMIT)
 
 
 class Block:
@@ -58,9 +61,9 @@ class Block:
     """
 
     # Most blocks never set these. Without slots, CPython makes an instance faster.
-    entry: Any = None  # see `mark_entries`
-    optional = False  # a stage that drops its own stop, which the program then never sees
-    _handling = 0  # the id of the exception that was being handled at entry, so not raised inside
+    opening: Any = None  # see `mark_openings`
+    interruption: Interrupted | None = None  # the first whose stop came through it, while open
+    handling = 0  # the id of the exception that was being handled at entry, so not raised inside
     _newest_task = 0  # when it ended with a stop that began in it: see `starting_block`
 
     def __init__(
@@ -71,6 +74,7 @@ class Block:
         boundary: Any,
         kept: tuple[CancellationToken, ...] = (),
         interrupts: bool = True,
+        owner: object = None,
     ) -> None:
         self.role = role
         self.token = token
@@ -78,18 +82,19 @@ class Block:
         self.boundary = boundary  # the innermost one that `token` follows, for the layer above
         self.kept = kept  # the tokens that work started inside it follows for good
         self.interrupts = interrupts
+        self.owner = owner  # for the layer above, which tells its stages and commits by it
         self.state = OPEN
         self.skipped = False  # it has let go: whoever still holds it follows `outer`
         self.commit: object = None  # the last that began inside it, for the layer above
         self.interrupter: Interrupter | None = None  # only while it is open in a task
         self._stands_in: int | None = None  # the thread for which it does: see `stand_in`
-        if _mark_entry is not None:
+        if _mark_opening is not None:
             adds_nothing = token is outer.token and interrupts is outer.interrupts
-            self.entry = (adds_nothing and outer.entry) or _mark_entry()
+            self.opening = (adds_nothing and outer.opening) or _mark_opening()
         if outer is None:  # `OUTSIDE`, which is never entered
             return
         if sys.exception() is not None:
-            self._handling = id(sys.exception())
+            self.handling = id(sys.exception())
         if _threads_inherit:
             _keep_from_new_threads()
         if (loop := running_loop()) is not None and (task := loop.task_if_running()) is not None:
@@ -97,10 +102,10 @@ class Block:
             if not interrupts:
                 interrupter = loop.interrupter(loop, task, token, around, QUIET, ((), None))
             else:
-                sources = ((token,), None) if role is BORROWED else token._sources()
+                sources = watch_targets(token) if role.owns_token else ((token,), None)
                 interrupter = loop.interrupter(loop, task, token, around, ARMED, sources)
             self.interrupter = interrupter
-            if role is SHIELD or role is COMMIT:
+            if role.shields:
                 interrupter.shield()
         self._undo: Any = _variable.set(self)
 
@@ -108,7 +113,8 @@ class Block:
         """End the block, set its `state`, and return what is leaving it.
 
         That is `error`, or a `Cancelled` in place of the block's interrupt. Given `now`, a reading
-        of the token's clock, it checks a normal exit too.
+        of the token's clock, it checks a normal exit too, unless a commit has begun in the block.
+        After an `interruption` it always does.
         """
         if _variable.get() is not self or (self._stands_in and self._is_standing_in()):
             return self._leave_out_of_order(error)
@@ -122,7 +128,7 @@ class Block:
             error = interrupter.leave(error)
         if error is not None or self.commit is not None or self.skipped:
             now = None
-        if self.token._time_left(now, now is not None) == 0:
+        if ns_left(self.token, now, now is not None) == 0:
             return self._leave_requested(error, check=now is not None)
         if error is None:
             self.state = COMPLETED
@@ -132,18 +138,22 @@ class Block:
                 return error
         if self.outer.state is not OPEN:
             self._pass_ended_blocks()
-        elif (self.role is STAGE or self.role is LIMIT) and not self.kept:
+        elif self.role.only_limits and not self.kept:
             self.skipped = True  # all that `_let_go` would do, at half its cost
             changes.set_deadline(self.token, None)
             return error
         self._let_go()
         return error
 
-    # A block that adds nothing to the one around, such as a stage without a limit, costs as much as
-    # any. So the one around may stand in, and it is made only if its exit has something to decide.
+    def exit(self, error: BaseException | None) -> None:
+        """`leave`, for an `__exit__` with no policy of its own. It raises what replaces `error`."""
+        raise_in_place_of(error, self.leave(error))
+
+    # A block that adds nothing to the one around costs as much as any. So the one around may stand
+    # in for it, and the real block is made only if its exit has something to decide.
 
     def stand_in(self) -> bool:
-        """Begin to, for a caller whose `last_entered` this is. Return False if that cannot be."""
+        """Reuse this block, the last entered, for one inside it. Return False if that is unsafe."""
         if self._stands_in or self.state is not OPEN or self.commit is not None:
             return False
         interrupter = self.interrupter
@@ -156,19 +166,19 @@ class Block:
         """Return the `real_block`, or None if to leave it with a check would do nothing."""
         self._stands_in = None
         if error is None and _variable.get() is self and self.commit is None:  # noqa: SIM102
-            if self.token._time_left(now, checkpoint=True) != 0:
+            if ns_left(self.token, now, checkpoint=True) != 0:
                 return None
         return self.real_block()
 
     def _is_standing_in(self) -> bool:
-        """For the calling thread. Another may well outlive this block."""
+        """Whether it stands in for the calling thread. Another thread may outlive this block."""
         return self._stands_in == _thread.get_ident()
 
     def real_block(self) -> Block:
         """The block that this one has stood in for, as it would be by now."""
         innermost = _variable.get()
         block = Block(BORROWED, self.token, self, self.boundary, (), self.interrupts)
-        block.commit = self.commit
+        block.commit, block.interruption = self.commit, self.interruption
         if block.interrupter is not None:
             block.interrupter.take_over()
         if self.state is RELEASED:
@@ -185,7 +195,7 @@ class Block:
         self.state, self.skipped = RELEASED, True
         if (interrupter := self.interrupter) is not None:
             interrupter.turn_off()
-        if self.token._time_left() != 0:
+        if ns_left(self.token) != 0:
             self._let_go()
 
     def note_commit(self, commit: object) -> None:
@@ -200,22 +210,26 @@ class Block:
             block = block.outer
 
     def __repr__(self) -> str:
-        return f"<Block {self.role.name} {self.state.name} {self.token!r}>"
+        return f"<Block {self.state.name} {self.token!r}>"
 
     def _leave_requested(self, error: BaseException | None, *, check: bool) -> BaseException | None:
         """Whose stop is it? This is the one place that decides."""
         token = self.token
-        if check:
+        interruption, self.interruption = self.interruption, None
+        if error is None and (check or (interruption is not None and not self.skipped)):
             error = Cancelled(token)
-            error._at_exit = True
-        elif error is not None and not isinstance(error, Cancelled):
-            error = excuse_broken_cleanup(error, token)
+            if interruption is None:
+                only_ended_late(error)
+            else:
+                error.__cause__ = interruption  # which the program has swallowed
+        elif error is not None:
+            error = as_stop(error, token)
         rest = None if error is None else without_stops(error, token)
-        ran_out = self.role is not BORROWED and token._ran_out()
-        owns = ran_out or self.role is BOUNDARY
+        ran_out = self.role.owns_token and has_run_out(token)
+        owns = ran_out or self.role.owns_every_stop
         if error is None:
             self.state = COMPLETED
-        elif owns and rest is None and (ending := exit_behind(error, self._handling)):
+        elif owns and rest is None and (ending := exit_behind(error, self.handling)):
             self.state, error = FAILED, ending
             hooks.stop_absorbed()
         elif rest is not None:
@@ -225,7 +239,9 @@ class Block:
                 error = rest
         else:
             # If a block further out has stopped too, its stop wins.
-            outer_stop = token._stopped_parent() if ran_out and self.role is not BOUNDARY else None
+            outer_stop = (
+                stopped_parent(token) if ran_out and not self.role.owns_every_stop else None
+            )
             self.state = RAN_OUT if ran_out and outer_stop is None else STOPPED
             if outer_stop is not None or (owns and not isinstance(error, Cancelled)):
                 error, earlier = Cancelled(outer_stop or token), error
@@ -237,7 +253,7 @@ class Block:
 
     def _abandons(self, error: BaseException) -> bool:
         """An error that leaves a boundary stops the workers who hold its token."""
-        if self.role is not BOUNDARY or isinstance(error, GeneratorExit):
+        if not self.role.owns_every_stop or isinstance(error, GeneratorExit):
             return False
         changes.abandon(self.token, error)
         self._end_stopped()
@@ -246,7 +262,7 @@ class Block:
     def _end_stopped(self) -> None:
         if self.outer.state is not OPEN:
             self._pass_ended_blocks()
-        if not self.skipped and self.outer.token._time_left() != 0:
+        if not self.skipped and ns_left(self.outer.token) != 0:
             self._newest_task = newest_task()
 
     def _let_go(self) -> None:
@@ -254,25 +270,25 @@ class Block:
         kept, around = self.kept, self.outer.token
         if not kept:
             self.skipped = True
-        if self.role is not BORROWED:
-            if around is not NEVER and around is not self.token and self.role not in _SHIELDS:
+        if self.role.owns_token:
+            if around is not NEVER and around is not self.token and not self.role.shields:
                 kept += (around,)
             changes.retire(self.token, kept)
 
     def _pass_ended_blocks(self) -> None:
         """Take over what the ended blocks around stand for, so that no chain of them can grow."""
         outer, kept = self.outer, self.kept
-        if self.role in _SHIELDS or not (kept or self.token._time_left() == 0):
-            while outer.skipped and (self.role in _SHIELDS or outer.role not in _SHIELDS):
+        if self.role.shields or not (kept or ns_left(self.token) == 0):
+            while outer.skipped and (self.role.shields or not outer.role.shields):
                 outer = outer.outer
             if outer.state is not OPEN:  # behind an ended shield too
                 outer._pass_ended_blocks()
-                if not outer.skipped and outer.token._time_left() != 0:
+                if not outer.skipped and ns_left(outer.token) != 0:
                     outer._let_go()
         else:
             while outer.state is not OPEN:
                 kept += tuple(each for each in outer.kept if each not in (self.token, *kept))
-                outer = OUTSIDE if outer.role in _SHIELDS else outer.outer
+                outer = OUTSIDE if outer.role.shields else outer.outer
         self.kept, self.outer = kept, outer
 
     def _leave_out_of_order(self, error: BaseException | None) -> BaseException | None:
@@ -300,7 +316,8 @@ class Block:
         return misuse
 
 
-_mark_entry: Callable[[], object] | None = None
+_mark_opening: Callable[[], object] | None = None
+_patched_everywhere = False
 _threads_inherit = threads.INHERIT_CONTEXT
 
 OUTSIDE = Block(BORROWED, NEVER, None, None)  # type: ignore[arg-type]
@@ -340,18 +357,32 @@ def make_current(block: Block) -> Callable[[], None]:
     return lambda: _variable.reset(undo)
 
 
-def mark_entries(mark: Callable[[], object] | None) -> None:
-    """Keep what `mark()` returns as each later block's `entry`. It is for `patch_blocking`."""
-    global _mark_entry
-    _mark_entry = mark
+def raise_in_place_of(error: BaseException | None, leaving: BaseException | None) -> None:
+    """For an `__exit__`: raise what `Block.leave` has returned, unless that is `error` itself."""
+    if leaving is not error and leaving is not None:
+        raise leaving
+
+
+def note_interruption(stop: Interrupted) -> None:
+    """Have each block that `stop` comes through check on exit, whoever swallows it."""
+    for block in last_entered().chain():
+        came_through = block.state is OPEN and request_of(block.token) is request_of(stop.token)
+        if came_through and block.interruption is None:
+            block.interruption = stop
+
+
+def mark_openings(mark: Callable[[], object] | None, *, everywhere: bool) -> None:
+    """Keep what `mark()` returns as each later block's `opening`. It is for `patching`."""
+    global _mark_opening, _patched_everywhere
+    _mark_opening, _patched_everywhere = mark, everywhere
 
 
 def blocking_is_patched() -> bool:
-    return _mark_entry is not None
+    return _patched_everywhere
 
 
 def _keep_from_new_threads() -> None:
-    """At the first block, since an import patches nothing."""
+    """Wrap `Thread.start`. The first block calls this, since an import patches nothing."""
     global _threads_inherit
     threads.keep_from_new_threads(_variable, OUTSIDE)
     _threads_inherit = False

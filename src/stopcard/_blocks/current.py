@@ -1,6 +1,8 @@
-"""The current token."""
+"""What only the current block knows: the current token, and the calling task's interrupter."""
 
-from .._tokens.token import CancellationToken, joined, require_token
+from .._tasks.interrupter import Interrupter
+from .._tasks.wait import TaskWait
+from .._tokens.token import NEVER, CancellationToken, joined, require_token
 from .block import current_block, last_entered
 
 
@@ -13,7 +15,7 @@ def check() -> None:
     """Raise `Cancelled` if a budget, time limit or scope around the caller has stopped."""
     block = last_entered()
     token = (current_block() if block.skipped else block).token
-    if token._may_stop:
+    if token is not NEVER:
         token.check()
 
 
@@ -21,3 +23,23 @@ def with_current(token: CancellationToken | None) -> CancellationToken:
     """What a `token=None` argument stands for: the current token, and `token` in addition."""
     current = current_block().token
     return current if token is None else joined(require_token(token, "token"), current)
+
+
+def own_interrupter() -> Interrupter | None:
+    """The current block's interrupter, if the block was entered in the calling task."""
+    interrupter = current_block().interrupter
+    return interrupter if interrupter is not None and interrupter.is_calling() else None
+
+
+def note_stop(token: CancellationToken) -> None:
+    if (interrupter := own_interrupter()) is not None:
+        interrupter.note_stop(token)
+
+
+def interrupt_again() -> None:
+    if (interrupter := own_interrupter()) is not None:
+        interrupter.interrupt_again()
+
+
+async def wait_for(token: CancellationToken, timeout: int | None) -> None:
+    await TaskWait(token, token.clock, timeout).suspend(own_interrupter())

@@ -48,5 +48,4 @@ class scope(AsyncWith):  # noqa: N801
         block, self._block = self._block, None
         if block is None:
             raise RuntimeError("this scope is not open")
-        if (leaving := block.leave(error)) is not error and leaving is not None:
-            raise leaving
+        block.exit(error)

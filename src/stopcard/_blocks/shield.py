@@ -7,8 +7,9 @@ from .._tokens import log
 from .._tokens.async_with import AsyncWith
 from .._tokens.durations import SECOND, Duration, optional_ns, show
 from .._tokens.errors import expiry
-from .._tokens.token import CancellationToken
-from .block import RAN_OUT, SHIELD, Block, current_block
+from .._tokens.lowlevel import ns_left, token_apart
+from .._tokens.token import CancellationToken, Cancelled
+from .block import RAN_OUT, SHIELD, Block, current_block, raise_in_place_of
 
 
 class shield(AsyncWith):  # noqa: N801
@@ -34,7 +35,7 @@ class shield(AsyncWith):  # noqa: N801
             raise RuntimeError("this shield is open already: call shield(grace) for each block")
         self._unwinding = _is_stopping(sys.exception())
         outer = current_block()
-        self._block = block = Block(SHIELD, outer.token._apart(self._grace), outer, None)
+        self._block = block = Block(SHIELD, token_apart(outer.token, self._grace), outer, None)
         return block.token
 
     def __exit__(
@@ -48,13 +49,12 @@ class shield(AsyncWith):  # noqa: N801
             raise RuntimeError("this shield is not open")
         leaving = block.leave(error)
         if block.state is not RAN_OUT:
-            if leaving is not error and leaving is not None:
-                raise leaving
+            raise_in_place_of(error, leaving)
             return False
         grace = max(0, self._grace or 0) / SECOND
         problem = f"the shield's grace of {show(grace)} ran out"
         around = current_block().token
-        if not self._unwinding and around._time_left() != 0:
+        if not self._unwinding and ns_left(around) != 0:
             raise expiry(problem, None, grace) from leaving
         log.warning("%s while the work around it was stopping; its block did not finish", problem)
         if not self._unwinding:
@@ -63,7 +63,9 @@ class shield(AsyncWith):  # noqa: N801
 
 
 def _is_stopping(error: BaseException | None) -> bool:
-    """Whether the program is handling, at any depth, what `except Exception` lets pass."""
-    while isinstance(error, Exception) and not error.__suppress_context__:
-        error = error.__context__
-    return error is not None and not isinstance(error, Exception)
+    """Whether the program is handling, at any depth, a stop or anything else but an error."""
+    while error is not None:
+        if isinstance(error, Cancelled) or not isinstance(error, Exception):
+            return True
+        error = None if error.__suppress_context__ else error.__context__
+    return False

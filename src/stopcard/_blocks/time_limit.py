@@ -9,6 +9,7 @@ from .._tokens.arguments import require_name
 from .._tokens.async_with import AsyncWith
 from .._tokens.durations import MILLISECOND, SECOND, Duration, show, to_ns
 from .._tokens.errors import DeadlineExceeded, expiry
+from .._tokens.lowlevel import clock_of, overrun_ns
 from .._tokens.token import NEVER, CancellationToken
 from .block import (
     BORROWED,
@@ -61,7 +62,7 @@ class time_limit(AsyncWith):  # noqa: N801
         if (outer := last_entered()).state is not OPEN:
             outer = starting_block()
         token, limit = outer.token, self._limit
-        if token._may_stop:
+        if token is not NEVER:
             token.check()
         if limit is None:
             self._block = Block(BORROWED, token, outer, outer.boundary)
@@ -81,7 +82,7 @@ class time_limit(AsyncWith):  # noqa: N801
         block, self._block = self._block, None
         if block is None:
             raise RuntimeError("this limit is not open")
-        if (leaving := block.leave(error, block.token._own_clock.now_ns())) is not None:
+        if (leaving := block.leave(error, clock_of(block.token).now_ns())) is not None:
             if block.state is RAN_OUT:
                 raise self._expiry(explain_ending(block)) from leaving
             if leaving is not error:
@@ -97,7 +98,7 @@ def explain_ending(block: Block) -> str:
     """What to add to the message of a block that has just run out."""
     if block.commit is not None:
         return f"; {block.commit}"
-    return explain_overrun(block.token._overrun(block.token.clock.now_ns()))
+    return explain_overrun(overrun_ns(block.token, block.token.clock.now_ns()))
 
 
 def explain_overrun(overrun: int) -> str:

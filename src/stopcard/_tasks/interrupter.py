@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from .._tokens.clock import TimerHandle
 from .._tokens.durations import SECOND
+from .._tokens.lowlevel import ns_left, request_of
 from .._tokens.node import Node
 from .._tokens.system import monotonic_ns
 from .._tokens.token import CancellationToken, Cancelled
@@ -78,7 +79,7 @@ class Interrupter:
         for source in self._watched:
             if source is not covered:
                 watch(source, self)
-                if source._time_left() == 0:
+                if ns_left(source) == 0:
                     self.wake()
 
     def leave(self, error: BaseException | None) -> BaseException | None:
@@ -123,7 +124,7 @@ class Interrupter:
         if self.task is None:
             return
         innermost = self._innermost()
-        if innermost.wait is not None and innermost.wait.token._time_left() == 0:
+        if innermost.wait is not None and ns_left(innermost.wait.token) == 0:
             innermost.wait.wake_in_loop()  # it reports the stop by itself
         requested = innermost._requested()
         if not any(each.mode is ARMED for each in requested):
@@ -148,8 +149,8 @@ class Interrupter:
     def note_stop(self, token: CancellationToken) -> None:
         """A `Cancelled` is being raised in the task. If it is a block's, that is its interrupt."""
         if self.interrupts_once:
-            requested, request = self._innermost()._requested(), token._request()
-            if any(each.token._request() is request for each in requested):
+            requested, request = self._innermost()._requested(), request_of(token)
+            if any(request_of(each.token) is request for each in requested):
                 _switch(requested, ARMED, FIRED)
 
     def interrupt_again(self) -> None:
@@ -172,7 +173,7 @@ class Interrupter:
 
         def resume() -> None:
             self._commits.remove(commit)
-            if self.token._time_left() == 0:
+            if ns_left(self.token) == 0:
                 self.wake()  # not at once: on trio that could not be undone by a release
 
         def hand_over() -> None:
@@ -206,11 +207,11 @@ class Interrupter:
         found: list[Interrupter] = []
         each: Interrupter | None = self
         while each is not None:
-            if each.task is not None and each.mode is not OFF and each.token._time_left() == 0:
+            if each.task is not None and each.mode is not OFF and ns_left(each.token) == 0:
                 found.append(each)
                 if each._commits:  # so its request waits, in the blocks inside it too
-                    held = each.token._request()
-                    found = [other for other in found if other.token._request() is not held]
+                    held = request_of(each.token)
+                    found = [other for other in found if request_of(other.token) is not held]
             each = None if each._shields else each._outer
         return found
 

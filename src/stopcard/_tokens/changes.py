@@ -15,7 +15,7 @@ def cancel(token: Node, reason: object, timed_out: bool = False, aside: bool = F
     """
     request = None
     if token._time_left() != 0 and not token._outcome:
-        request = Request(token._clock, reason, timed_out)
+        request = Request(token, reason, timed_out)
         token._outcome.append(request)
     if token._reread() == 0 and token._watch:
         if aside:

@@ -1,7 +1,10 @@
 """`DeadlineExceeded`, and how an owner tells its own stops from other errors."""
 
-from . import log
+from typing import TypeVar
+
 from .token import CancellationToken, Cancelled
+
+Stop = TypeVar("Stop", bound=Cancelled)
 
 
 class DeadlineExceeded(TimeoutError):
@@ -36,6 +39,17 @@ def without_stops(error: BaseException, token: CancellationToken) -> BaseExcepti
     return error
 
 
+def errors_in(leaving: BaseException | None) -> BaseException | None:
+    """The ordinary errors in `leaving`: all of it, a part of a group, or None. No stop is one."""
+    if isinstance(leaving, BaseExceptionGroup):
+        return leaving.subgroup(
+            lambda each: not isinstance(each, BaseExceptionGroup) and errors_in(each) is not None
+        )
+    return (
+        leaving if isinstance(leaving, Exception) and not isinstance(leaving, Cancelled) else None
+    )
+
+
 def exit_behind(stop: BaseException, handling: int) -> BaseException | None:
     """The Ctrl-C or exit whose cleanup `stop` has cut, if newer than that with id `handling`."""
     earlier = stop.__context__
@@ -46,19 +60,20 @@ def exit_behind(stop: BaseException, handling: int) -> BaseException | None:
     return None
 
 
-def excuse_broken_cleanup(error: BaseException, token: CancellationToken) -> BaseException:
-    """Log the errors of cleanup on a connection that a stop broke, and put that stop for them."""
-    if isinstance(error, BaseExceptionGroup):
-        members = tuple(excuse_broken_cleanup(each, token) for each in error.exceptions)
-        if members == error.exceptions:
-            return error
-        return error.derive(members).with_traceback(error.__traceback__)
-    if isinstance(error, Exception) and not isinstance(error, DeadlineExceeded):
-        earlier = error.__context__
-        while earlier is not None:
-            broke = isinstance(earlier, Cancelled) and earlier._broke_connection
-            if broke and without_stops(earlier, token) is None:
-                log.warning("cleanup failed on a connection that a stop had broken: %r", error)
-                return earlier
-            earlier = earlier.__context__
-    return error
+def broke_connection(stop: Stop) -> Stop:
+    """Mark `stop`, so that blocks take a failed cleanup on its connection for the stop itself."""
+    stop._broke_connection = True
+    return stop
+
+
+def has_broken_connection(stop: Cancelled) -> bool:
+    return stop._broke_connection
+
+
+def only_ended_late(stop: Cancelled) -> None:
+    """Mark `stop` as that of a block's exit check, whose traceback does not show the work."""
+    stop._at_exit = True
+
+
+def has_only_ended_late(error: BaseException) -> bool:
+    return isinstance(error, Cancelled) and error._at_exit

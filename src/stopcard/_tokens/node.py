@@ -47,6 +47,7 @@ class Node:
         "_clock",
         "_clock_distance",  # links up to the ancestor that was given the clock; None if none was
         "_deadline",
+        "_of_source",  # its deadline is a source's timeout, and not a block's limit
         "_outcome",
         "_parents",
         "_shared",
@@ -60,8 +61,9 @@ class Node:
         clock: Clock | None = None,
         limit: int | None = None,
         now: int | None = None,
+        of_source: bool = False,
     ) -> None:
-        """It is due in `limit` nanoseconds: from `now`, if given, on its one parent's clock."""
+        """The token is due in `limit` nanoseconds: from `now`, if given, on its parent's clock."""
         distance = view = None
         if clock is not None:
             clock, distance = clocks.require_clock(clock), 0
@@ -82,6 +84,7 @@ class Node:
         self._clock: Clock = clock
         self._clock_distance: int | None = distance
         self._outcome: list[Request | None] = []
+        self._of_source = of_source
         self._parents = parents
         self._shared: bool = False
         self._watch: Any = None  # a `Watch`, from its first watcher on
@@ -101,7 +104,7 @@ class Node:
         """Time out now, which is after any request that was made at the same clock reading."""
         due, self._deadline, self._view = self._deadline, None, STALE
         if self._time_left() != 0:
-            self._outcome.append(Request(self._clock, TIMED_OUT, timed_out=True))
+            self._outcome.append(Request(self, TIMED_OUT, timed_out=True))
         self._deadline, self._view = due, _REQUESTED
 
     def check(self) -> None:
@@ -195,7 +198,6 @@ class Node:
         return view
 
     def _request(self) -> Request | None:
-        """The request on record, without looking for a new one. Descendants share the object."""
         return self._outcome[0] if self._outcome else None
 
     def _lineage(self, admit: Callable[[Node], bool] = bool) -> Iterator[Node]:

@@ -2,9 +2,10 @@
 
 import math
 import re
+from datetime import timedelta
 from functools import lru_cache
 
-from .durations import MILLISECOND, SECOND
+from .durations import MILLISECOND, SECOND, Duration
 
 _UNITS = {
     name: ns
@@ -22,15 +23,22 @@ _UNITS = {
 _PART = re.compile(r"\s*((?:\d(?:_?\d)*(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?)\s*([^\W\d_]+)\s*")
 
 
-def parse_duration(text: str) -> float:
+def parse_duration(text: str | Duration) -> float:
     """The seconds in a duration as a person types it: `"3"`, `"250ms"`, `" 1.5 S"`, `"1m 30s"`.
 
-    The units are `ns`, `us`, `ms`, `s`, `m`, `h` and `d`, or those spelled out. Raises `ValueError`
-    for any other text, a negative or infinite number included.
+    The units are `ns`, `us`, `ms`, `s`, `m`, `h` and `d`, or those spelled out. A number or a
+    `timedelta` is passed through, in seconds. Raises `ValueError` for any other text, and for a
+    negative or infinite number.
     """
-    if not isinstance(text, str):
-        raise TypeError(f"text must be a string such as '1m 30s', not {text!r}")
-    if not 0 <= (seconds := _read(text)) < math.inf:
+    if isinstance(text, str):
+        seconds = _read(text)
+    elif isinstance(text, timedelta):
+        seconds = text.total_seconds()
+    elif isinstance(text, int | float) and not isinstance(text, bool):
+        seconds = float(text)
+    else:
+        raise TypeError(f"text must be a string such as '1m 30s', or a duration, not {text!r}")
+    if not 0 <= seconds < math.inf:
         raise ValueError(f"expected a duration such as '3', '250ms' or '1m 30s', not {text!r}")
     return abs(seconds)  # not -0.0
 

@@ -54,7 +54,7 @@ def settle(target: Node, stamp: object) -> View:
             # The clock first: a deadline that is read first may be postponed before it passes.
             now, due = _read(node._clock, readings), node._deadline
             if due is not None and due <= now:
-                request = Request(node._clock, TIMED_OUT, True, due)
+                request = Request(node, TIMED_OUT, timed_out=True, due=due)
                 if earliest is None or request.precedes(earliest):
                     earliest = request
         if earliest is not None:

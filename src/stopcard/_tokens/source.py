@@ -12,8 +12,11 @@ from .async_with import AsyncWith
 from .clock import Clock
 from .durations import SECOND, Duration, optional_ns, show, to_ns
 from .errors import expiry, without_stops
+from .lowlevel import has_run_out
 from .request import TIMED_OUT
 from .token import CancellationToken, require_token
+
+_OF_SOURCE = True  # CPython makes an instance faster if every argument is given by position
 
 _UNUSED_TIMEOUT = (
     "this CancellationSource's timeout limited nothing, since nobody took its token: "
@@ -50,7 +53,7 @@ class CancellationSource(AsyncWith):
             if type(parent) is not CancellationToken:
                 require_token(parent, "parent")
         limit = None if timeout is None else to_ns(timeout, "timeout")
-        self._token = CancellationToken(parents, clock, limit)
+        self._token = CancellationToken(parents, clock, limit, None, _OF_SOURCE)
         self._limit = timeout  # only for the message of `DeadlineExceeded`
         self._taken = False
 
@@ -104,7 +107,7 @@ class CancellationSource(AsyncWith):
                 warnings.warn(_UNUSED_TIMEOUT, RuntimeWarning, stacklevel=3 if is_async else 2)
             return
         changes.abandon(self._token, error)
-        if not self._token._ran_out() or (rest := without_stops(error, self._token)) is error:
+        if not has_run_out(self._token) or (rest := without_stops(error, self._token)) is error:
             return
         hooks.stop_absorbed()
         if rest is not None:

@@ -11,7 +11,7 @@ from . import clock as clocks
 from . import hooks
 from .arguments import require_plain_callable
 from .changes import cancel, retire
-from .clock import SYSTEM, Clock
+from .clock import Clock
 from .durations import MILLISECOND, SECOND, Duration, least, optional_ns, show, to_ns
 from .node import Node
 from .registration import Registration, run_callbacks
@@ -133,57 +133,9 @@ class CancellationToken(Node):
             return "closed"
         return "open" if left is None else f"open, {show(left / SECOND)} left"
 
-    # For the layers above, with `_time_left` and `_request`.
-
-    # These are read at each block, so they are the slots themselves, and cost no call.
-    _may_stop = vars(Node)["_view"]  # false if no request is possible
-    _own_clock = vars(Node)["_clock"]  # as `clock`, for any token but `NEVER`
-    _own_deadline = vars(Node)["_deadline"]
-
     def _raise_stop(self) -> NoReturn:
-        """Raise this requested token's `Cancelled`, and tell the calling task of it."""
         hooks.stop_raised(self)
         raise Cancelled(self)
-
-    def _ran_out(self) -> bool:
-        """Whether the request on record is this token's own deadline, and not an ancestor's."""
-        request = self._request()
-        return (
-            request is not None
-            and request.timed_out
-            and all(parent._request() is not request for parent in self._parents)
-        )
-
-    def _overrun(self, now: int) -> int:
-        """Nanoseconds since the request on record, or 0. `now` is a reading of its own clock."""
-        if (request := self._request()) is None:
-            return 0
-        now = now if request.clock is self._clock else request.clock.now_ns()
-        return max(0, now - request.when)
-
-    def _stopped_parent(self) -> CancellationToken | None:
-        return next((each for each in self._parents if each._time_left() == 0), None)  # type: ignore[return-value]
-
-    def _sources(self) -> tuple[tuple[Node, ...], int | None]:
-        """What to watch, and the system time to wake at, for a token that nobody can change."""
-        if self._clock is SYSTEM and not self._outcome:
-            return self._parents, self._deadline
-        return (self,), None
-
-    def _follows(self, other: CancellationToken) -> bool:
-        return other in self._lineage()
-
-    def _child_clock(self) -> Clock:
-        if self._clock_distance is None:
-            return clocks.default or clocks.default_here()
-        return self._clock
-
-    def _apart(self, limit: int | None) -> CancellationToken:
-        """A token that follows no other, on the clock that a child of this one would have."""
-        distance = self._clock_distance
-        token = CancellationToken((), None if distance is None else self._clock, limit)
-        token._clock_distance = None if distance is None else distance + 1
-        return token
 
 
 class Cancelled(BaseException):
@@ -191,15 +143,17 @@ class Cancelled(BaseException):
 
     `token` is the token that was checked, and `reason` that of its earliest request. Unpickled,
     it has a new token with the same request, and a reason that cannot be pickled is its `repr`.
+    Given text in place of a token, as by an engine that rebuilds errors, it has the current token.
     """
 
-    _broke_connection = False  # so errors of the cleanup on that connection count as this stop
-    _at_exit = False  # only a block's exit check saw the request
+    _broke_connection = _at_exit = False  # see `errors`
 
-    def __init__(self, token: CancellationToken) -> None:
-        self.token = token
-        self.reason = reason = token.reason
-        self.args = (reason,)
+    def __init__(self, token: CancellationToken | str = "") -> None:
+        self.token: CancellationToken = (
+            token if isinstance(token, CancellationToken) else hooks.current_token()
+        )
+        self.reason = self.token.reason
+        self.args = (self.reason if token is self.token else token,)
 
     def came_through(self, token: CancellationToken) -> bool:
         """Whether `token` is this stop's own, or an ancestor through which its request came."""
@@ -219,6 +173,14 @@ class Cancelled(BaseException):
         return cls(requested_token(reason, timed_out=timed_out))
 
 
+class Interrupted(Cancelled, Exception):
+    """The stop of a blocking call, when a block's own limit has run out.
+
+    `except Exception` sees it, so code that survives a failed call survives this too. To swallow
+    or wrap it changes no outcome: the block that set the limit still raises or reports.
+    """
+
+
 def portable(reason: object) -> object:
     """`reason` or, if it cannot be pickled, its `repr`."""
     try:
@@ -229,7 +191,7 @@ def portable(reason: object) -> object:
 
 
 def requested_token(reason: object, *, timed_out: bool = False) -> CancellationToken:
-    token = CancellationToken(())
+    token = CancellationToken((), of_source=True)
     cancel(token, reason, timed_out=timed_out)
     return token
 

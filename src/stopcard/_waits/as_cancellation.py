@@ -8,8 +8,9 @@ from .._blocks.current import with_current
 from .._tokens import hooks
 from .._tokens.arguments import require_plain_callable
 from .._tokens.async_with import AsyncWith
+from .._tokens.lowlevel import ns_left, raise_stop
 from .._tokens.registration import Registration
-from .._tokens.token import CancellationToken, Cancelled, require_token
+from .._tokens.token import CancellationToken, Cancelled, Interrupted, require_token
 
 
 class as_cancellation(AsyncWith):  # noqa: N801
@@ -49,9 +50,9 @@ class as_cancellation(AsyncWith):  # noqa: N801
         self._registration: Registration | None = None
         if self._abort is not None:
             self._registration = token.register(_in_this_process(self._abort))
-            if token._time_left() == 0:  # an abort that comes before the call may do nothing to it
+            if ns_left(token) == 0:  # an abort that comes before the call may do nothing to it
                 self._registration.__exit__()
-                token._raise_stop()
+                raise_stop(token)
         self._token = token
         return token
 
@@ -68,9 +69,9 @@ class as_cancellation(AsyncWith):  # noqa: N801
             with self._registration as registration:
                 aborted = not registration.unregister()
         suspect = aborted if error is None else isinstance(error, self._errors)
-        if isinstance(error, KeyboardInterrupt | SystemExit):
+        if isinstance(error, KeyboardInterrupt | SystemExit | Interrupted):
             return
-        if suspect and token._time_left() == 0:
+        if suspect and ns_left(token) == 0:
             hooks.stop_raised(token)
             raise Cancelled(token) from error
 

@@ -4,10 +4,11 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, Generic, Self, TypeVar, overload
 
-from .._blocks.block import Block, current_block, last_entered
+from .._blocks.block import current_block, last_entered
 from .._tokens.clock import SYSTEM
 from .._tokens.durations import Duration, optional_ns
 from .._tokens.errors import DeadlineExceeded
+from .._tokens.lowlevel import clock_of
 from .._tokens.token import NEVER, CancellationToken, Cancelled, require_token
 from .take import Take
 
@@ -64,7 +65,7 @@ class GuardedAsync(Generic[T]):
                 self._plain
                 and interrupter
                 and interrupter.can_stand_in()
-                and token._own_clock is SYSTEM
+                and clock_of(token) is SYSTEM
             ):
                 with Take(self._token, self._idle):
                     return await self._items.__anext__()
@@ -72,10 +73,10 @@ class GuardedAsync(Generic[T]):
             try:  # the block around stands in for the take's
                 item = await self._items.__anext__()
             except BaseException as error:
-                _leave_take(block, error)
+                block.real_block().exit(error)
                 raise
             if last_entered() is not block:
-                _leave_take(block, None)
+                block.real_block().exit(None)
             return item
         except (Cancelled, DeadlineExceeded):
             await self.aclose()
@@ -85,11 +86,6 @@ class GuardedAsync(Generic[T]):
         """Close the generator behind this iterator, if it is one."""
         if isinstance(self._items, AsyncGeneratorType | GuardedAsync):
             await self._items.aclose()
-
-
-def _leave_take(stand_in: Block, error: BaseException | None) -> None:
-    if (leaving := stand_in.real_block().leave(error)) is not error and leaving is not None:
-        raise leaving
 
 
 @overload

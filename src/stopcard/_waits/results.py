@@ -4,11 +4,11 @@ from collections.abc import Awaitable
 from sys import modules
 from typing import Any, Protocol, TypeVar
 
-from .._blocks.calling_task import note_stop, own_interrupter
-from .._blocks.current import with_current
+from .._blocks.current import note_stop, own_interrupter, with_current
 from .._tasks.wait import TaskWait
 from .._tokens.arguments import close_unstarted
 from .._tokens.changes import cancel
+from .._tokens.lowlevel import raise_stop
 from .._tokens.token import NEVER, CancellationToken, Cancelled, require_token
 from .._tokens.wait import Wait
 from .take import Take
@@ -40,7 +40,7 @@ def result_of(future: Future[T], token: CancellationToken | None = None) -> T:
     if not future.done():
         Wait(token, token.clock, done=_done_token(future)).block()
         if not future.done():
-            token._raise_stop()
+            raise_stop(token)
     return _result(future)
 
 
@@ -77,7 +77,7 @@ async def _future_result(future: Any, token: CancellationToken) -> Any:
             finally:
                 future.remove_done_callback(wait.wake_in_loop)
         if not future.done():
-            token._raise_stop()
+            raise_stop(token)
     return _result(future)
 
 

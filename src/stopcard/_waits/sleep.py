@@ -1,10 +1,10 @@
 """Sleeping on the token's clock."""
 
-from .._blocks.calling_task import own_interrupter
-from .._blocks.current import with_current
+from .._blocks.current import own_interrupter, with_current
 from .._tasks.running import require_loop
 from .._tasks.wait import TaskWait
 from .._tokens.durations import Duration, to_ns
+from .._tokens.lowlevel import ns_left, raise_stop
 from .._tokens.token import CancellationToken
 from .._tokens.wait import Wait
 
@@ -28,5 +28,5 @@ async def sleep_async(delay: Duration, token: CancellationToken | None = None) -
 
 
 def _finish(token: CancellationToken) -> None:
-    if token._time_left() == 0:  # not `check`, since the wait has been one checkpoint already
-        token._raise_stop()
+    if ns_left(token) == 0:  # not `check`, since the wait has been one checkpoint already
+        raise_stop(token)

@@ -42,6 +42,8 @@ class Take:
     ) -> None:
         if self._wait is not None:
             self._wait.clock._resumed(self._wait)
+        if self._block.interruption and isinstance(error, StopIteration | StopAsyncIteration):
+            error = None  # a generator that has swallowed its stop has not come to its end
         if (leaving := self._block.leave(error)) is None:
             return
         if self._block.state is RAN_OUT:

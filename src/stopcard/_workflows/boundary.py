@@ -19,12 +19,21 @@ from .._tokens.arguments import NOT_RUN_YET, require_bool, require_finished, req
 from .._tokens.clock import Clock
 from .._tokens.durations import SECOND
 from .._tokens.errors import without_stops
+from .._tokens.lowlevel import (
+    clock_of,
+    descends_from,
+    has_run_out,
+    ns_left,
+    overrun_ns,
+    own_deadline,
+    request_of,
+)
 from .._tokens.token import NEVER, CancellationToken, Cancelled, require_token
 from .delay import Delay, Tokens
 from .listeners import begin_tracing, call_each, listeners, tracers
 from .records import Entry
 from .report import SUCCESS, StopKind, StopReport
-from .where import Place, stop_behind, where_stopped
+from .where import Place, stop_in, where_stopped
 
 T = TypeVar("T")
 A = TypeVar("A")
@@ -74,11 +83,10 @@ class Boundary:
             self._caller = require_token(caller, "caller")
             parents = (caller, *parents)
         self._token = token = CancellationToken(parents, clock, allowance)
-        self._clock = clock = token._own_clock
+        self._clock = clock = clock_of(token)
         # With an allowance, the very reading that the deadline was counted from.
-        self._started: int = (
-            clock.now_ns() if allowance is None else token._own_deadline - allowance
-        )
+        due = own_deadline(token)
+        self._started = clock.now_ns() if due is None or allowance is None else due - allowance
         self._allowance = allowance
         self._stages: list[Entry] = []
         self._block: Block | None = None  # from entry until exit
@@ -135,7 +143,7 @@ class Boundary:
             block.interrupter.watch_token()
         if tracers:
             self._tracing = begin_tracing(self)
-        if token._time_left(now, checkpoint=True) != 0:
+        if ns_left(token, now, checkpoint=True) != 0:
             return True
         self._stopped_before_entry = True
         return False
@@ -144,12 +152,12 @@ class Boundary:
         """Follow the block of the entry too. Return the token of that of the construction."""
         token, made_in = self._token, self._around
         if around is not token and around is not NEVER:
-            if around._follows(token):
+            if descends_from(around, token):
                 raise RuntimeError(
                     "a budget cannot be entered inside one of its own stages or scopes"
                 )
             self._around += (around,)
-            if token._time_left() != 0:
+            if ns_left(token) != 0:
                 callers, both = self._parents()
                 changes.set_parents(token, callers + both)
         return made_in
@@ -197,10 +205,10 @@ class Boundary:
         if block is None:
             raise RuntimeError("a budget can be released only while it is running")
         now = self._clock.now_ns()
-        if requested := token._time_left(now) == 0:
+        if requested := ns_left(token, now) == 0:
             inside = list(current_block().chain())
             for inner in inside[: inside.index(block)] if block in inside else ():
-                if inner.token._time_left() == 0 and inner.token._request() is token._request():
+                if ns_left(inner.token) == 0 and request_of(inner.token) is request_of(token):
                     inner.release()  # it would go on raising the same stop
         block.release()
         if requested and block.commit is None:
@@ -251,36 +259,36 @@ class Boundary:
     def _stop_report(
         self, now: int, leaving: BaseException | None, *, failed: bool = False
     ) -> StopReport[Any]:
-        stop = None if leaving is None else stop_behind(leaving)
+        stop = None if leaving is None else stop_in(leaving)
         where = () if leaving is None or stop is None else where_stopped(leaving)
-        overrun = 0 if self._stopped_before_entry else self._token._overrun(now)
+        overrun = 0 if self._stopped_before_entry else overrun_ns(self._token, now)
         if not failed:
             kind, reason = self._observe(now), self._token.reason
         else:
             kind, reason = StopKind.FAILED, type(leaving).__name__
             if stop is not None:
-                overrun = stop.token._overrun(stop.token.clock.now_ns())
+                overrun = overrun_ns(stop.token, stop.token.clock.now_ns())
         return self._new_report(now, kind, None, reason, where, overrun / SECOND)
 
     def _observe(self, now: int) -> StopKind:
         delay = self._delays and self._delays.get(self._token)
-        if delay and delay.holds() and any(each._time_left() == 0 for each in self._around):
+        if delay and delay.holds() and any(ns_left(each) == 0 for each in self._around):
             return StopKind.LINKED_REQUESTED  # the other two are put off
         expired = self._allowance is not None and now - self._started >= self._allowance
         # `now` was read a moment before the token was, so the token may know better.
-        expired = expired or self._token._ran_out() or self._deadline._time_left() == 0
-        return _KINDS[self._caller._time_left() == 0, expired]
+        expired = expired or has_run_out(self._token) or ns_left(self._deadline) == 0
+        return _KINDS[ns_left(self._caller) == 0, expired]
 
     # For its stages and commits.
 
     def _admit(self) -> None:
-        if self._ended is not None and self._token._time_left() != 0:
+        if self._ended is not None and ns_left(self._token) != 0:
             raise RuntimeError("this budget has ended, so nothing more can begin in it")
 
     def _raise_if_unentered(self, stop: BaseException) -> None:
         """Nobody has entered this budget, so no owner further out would take its own expiry."""
         unentered = self._block is None and self._ended is None
-        if unentered and self._token._ran_out() and without_stops(stop, self._token) is None:
+        if unentered and has_run_out(self._token) and without_stops(stop, self._token) is None:
             try:
                 self._stop_report(self._clock.now_ns(), stop)._raise()
             except BaseException as outcome:

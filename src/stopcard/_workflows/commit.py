@@ -6,17 +6,27 @@ from itertools import takewhile
 from types import TracebackType
 from weakref import WeakKeyDictionary
 
-from .._blocks.block import COMMIT, OPEN, RAN_OUT, SHIELD, STAGE, Block, current_block, last_entered
+from .._blocks.block import (
+    OPEN,
+    RAN_OUT,
+    SHIELD,
+    Block,
+    current_block,
+    last_entered,
+    raise_in_place_of,
+)
 from .._tokens import log
 from .._tokens.arguments import require_name
 from .._tokens.async_with import AsyncWith
 from .._tokens.durations import SECOND, Duration, optional_ns, show
 from .._tokens.errors import expiry
+from .._tokens.lowlevel import ns_left, raise_stop, token_apart
 from .._tokens.token import CancellationToken, Cancelled, joined
 from .boundary import Boundary
 from .delay import Delay
 from .listeners import begin_tracing, call_each, tracers
 from .records import Entry, Outcome, explain_commit, outcome_of
+from .stage import Stage, innermost_boundary, is_commit, is_shield
 
 
 class CommitEntry(Entry):
@@ -74,8 +84,8 @@ class Commit(AsyncWith):
         around, base, budget = self._find_place(outer)
         with ExitStack() as ending:
             delays = self._hold_off(around, base, budget, ending)
-            token = (outer.token if budget is None else budget._token)._apart(self._grace)
-            block = Block(COMMIT, token, outer, None)
+            token = token_apart(outer.token if budget is None else budget._token, self._grace)
+            block = Block(SHIELD, token, outer, None, owner=self)
             if block.interrupter is not None:
                 try:
                     ending.callback(block.interrupter.defer_cancellation(_is_inside(block)))
@@ -83,7 +93,8 @@ class Commit(AsyncWith):
                     block.leave(None)
                     raise
             delays.grace = self._grace
-            self._put_on_record(around, budget)
+            self._own = CommitEntry(self._name, 0, self._grace)
+            self._entries = _put_on_record(self._own, around, budget)
             if tracers:
                 ending.callback(call_each, begin_tracing(self._own))
             self._block, self._ending = block, ending.pop_all()
@@ -100,17 +111,12 @@ class Commit(AsyncWith):
             raise RuntimeError("this commit is not open")
         with self._ending:
             leaving = block.leave(error)
-            outcome = outcome_of(block, leaving)
-            self._own.end(0, outcome)
-            for boundary, entry in self._entries.items():
-                if boundary._ended is None:
-                    entry.end(boundary._clock.now_ns() - boundary._started, outcome)
+            _end_on_record(self._own, self._entries, outcome_of(block, leaving))
         if block.state is RAN_OUT:
             grace = (self._grace or 0) / SECOND
             problem = f"did not finish within its grace of {show(grace)}, so its effect is unknown"
             raise expiry(f"commit {self._name!r} {problem}", self._name, grace) from leaving
-        if leaving is not error and leaving is not None:
-            raise leaving
+        raise_in_place_of(error, leaving)
 
     def _find_place(self, outer: Block) -> tuple[list[Block], CancellationToken, Boundary | None]:
         """The open blocks around, the token to check, and the boundary that it belongs to."""
@@ -140,10 +146,10 @@ class Commit(AsyncWith):
         """Check, and take away all that could stop the commit's result, until `ending`."""
         for block in around:
             # Before the check, so that no interrupt gets in between. One that is due stays due.
-            if (interrupter := block.interrupter) is not None and block.token._time_left() != 0:
+            if (interrupter := block.interrupter) is not None and ns_left(block.token) != 0:
                 interrupter.hold(self)
                 ending.callback(interrupter.end_hold, self)
-        checked = list(takewhile(lambda block: block.role is not COMMIT, around))
+        checked = list(takewhile(lambda block: not is_commit(block), around))
         for boundary in _boundaries(checked, None if _in_commit(around) else budget):
             boundary._end_overdue_delays(checked)
         delays = _Delays()
@@ -151,29 +157,55 @@ class Commit(AsyncWith):
             base.check()
             if budget is not None:
                 ending.callback(delays.end)
-                stages = [each for each in around if each.role is STAGE and each.boundary is budget]
+                stages = [
+                    each for each in around if type(each.owner) is Stage and each.boundary is budget
+                ]
                 for each in (*stages, None):
                     delays.begin(budget._delay(each))
-                if base._time_left() == 0:  # a request got in first
-                    base._raise_stop()
+                if ns_left(base) == 0:  # a request got in first
+                    raise_stop(base)
         except Cancelled as stop:
             if budget is not None and not any(each.boundary is budget for each in around):
                 budget._raise_if_unentered(stop)
             raise
         return delays
 
-    def _put_on_record(self, around: list[Block], budget: Boundary | None) -> None:
-        self._own = CommitEntry(self._name, 0, self._grace)
-        for block in around:
-            block.note_commit(_Note(block.commit, self._own))
-        self._entries: dict[Boundary, CommitEntry] = {}
-        for boundary in _boundaries(around, budget):
-            if boundary._ended is None:
-                started = boundary._clock.now_ns() - boundary._started
-                entry = self._entries[boundary] = CommitEntry(self._name, started, self._grace)
-                boundary._add_commit(entry)
-                if boundary is budget:
-                    boundary._stages.append(entry)
+
+def _put_on_record(
+    own: CommitEntry, around: list[Block], budget: Boundary | None
+) -> dict[Boundary, CommitEntry]:
+    """Tell the blocks `around` that a commit has begun, and give each boundary an entry for it."""
+    for block in around:
+        block.note_commit(_Note(block.commit, own))
+    entries = {}
+    for boundary in _boundaries(around, budget):
+        if boundary._ended is None:
+            started = boundary._clock.now_ns() - boundary._started
+            entry = entries[boundary] = CommitEntry(own._name, started, own._given)
+            boundary._add_commit(entry)
+            if boundary is budget:
+                boundary._stages.append(entry)
+    return entries
+
+
+def _end_on_record(
+    own: CommitEntry, entries: dict[Boundary, CommitEntry], outcome: Outcome
+) -> None:
+    own.end(0, outcome)
+    for boundary, entry in entries.items():
+        if boundary._ended is None:
+            entry.end(boundary._clock.now_ns() - boundary._started, outcome)
+
+
+def record_late_commit(name: str) -> None:
+    """Note a write that has just gone through, if it did so after the request to stop.
+
+    The blocks around then skip their exit check. It puts off nothing.
+    """
+    if ns_left((block := current_block()).token) == 0:
+        around, own = _reach(block), CommitEntry(name, 0, None)
+        entries = _put_on_record(own, around, innermost_boundary(block))
+        _end_on_record(own, entries, "completed")
 
 
 class _Delays:
@@ -207,7 +239,7 @@ def _open_stages(budget: Boundary) -> list[Entry]:
 
 def _reach(block: Block) -> list[Block]:
     """The open blocks from `block` outwards. Nothing reaches out through a shield."""
-    inside = takewhile(lambda each: each.role is not SHIELD, block.chain())
+    inside = takewhile(lambda each: not is_shield(each), block.chain())
     return [each for each in inside if each.state is OPEN]
 
 
@@ -217,7 +249,7 @@ def _boundaries(blocks: list[Block], more: Boundary | None = None) -> list[Bound
 
 
 def _in_commit(blocks: list[Block]) -> bool:
-    return any(block.role is COMMIT for block in blocks)
+    return any(is_commit(block) for block in blocks)
 
 
 def _is_inside(block: Block) -> Callable[[], bool]:

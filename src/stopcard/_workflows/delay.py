@@ -5,6 +5,7 @@ from threading import RLock
 
 from .._tokens import changes
 from .._tokens.clock import TimerHandle
+from .._tokens.lowlevel import ns_left, own_deadline
 from .._tokens.token import CancellationToken
 
 Tokens = tuple[CancellationToken, ...]
@@ -24,7 +25,7 @@ class Delay:
         parents: Callable[[], tuple[Tokens, Tokens]] | None = None,
     ) -> None:
         self._token, self.is_open, self._parents = token, is_open, parents
-        self._due = token._own_deadline
+        self._due = own_deadline(token)
         self._lock = RLock()
         self._commits = 0  # under way
         self._until: float = token.clock.now_ns()  # on the token's clock
@@ -39,7 +40,7 @@ class Delay:
         """Have the token requested if it would be by now, had nothing been put off."""
         callers, around = ((), ()) if self._parents is None else self._parents()
         late = self._due is not None and self._due <= self._token.clock.now_ns()
-        if late or any(each._time_left() == 0 for each in callers + around):
+        if late or any(ns_left(each) == 0 for each in callers + around):
             self._over = True
             self.apply()
 
@@ -62,7 +63,7 @@ class Delay:
             token, holds = self._token, self.holds()
             if self._timer is not None:
                 self._timer.cancel()
-            if not self.is_open() or token._time_left() == 0:
+            if not self.is_open() or ns_left(token) == 0:
                 return
             resumes = None if self._commits or self._until == float("inf") else int(self._until)
             due = self._due

@@ -14,6 +14,7 @@ from .._blocks.block import last_entered
 from .._tokens.arguments import require_plain_callable
 from .._tokens.clock import TimerHandle
 from .._tokens.durations import Duration, to_ns
+from .._tokens.lowlevel import overrun_ns
 from .._tokens.registration import Registration
 from .boundary import Boundary
 from .listeners import add_to, call_each, tracers
@@ -89,7 +90,7 @@ class _Lookout:
     def _set_timer(self) -> None:
         token, clock = self._boundary._token, self._boundary._clock
         now = clock.now_ns()
-        due = now - token._overrun(now) + self._delay
+        due = now - overrun_ns(token, now) + self._delay
         self._timer = clock.call_at(due, partial(self._look, self._boundary))
 
 

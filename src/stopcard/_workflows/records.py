@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from .._blocks.block import COMPLETED, FAILED, RAN_OUT, Block
 from .._tokens.durations import SECOND
+from .._tokens.errors import errors_in
 
 Outcome = Literal["completed", "timed-out", "stopped", "failed", "running"]
 
@@ -50,9 +51,7 @@ def outcome_of(block: Block, leaving: BaseException | None) -> Outcome:
         return "completed"
     if block.state is RAN_OUT:
         return "timed-out"
-    if isinstance(leaving, BaseExceptionGroup):
-        leaving = leaving.subgroup(Exception)
-    return "failed" if block.state is FAILED and isinstance(leaving, Exception) else "stopped"
+    return "failed" if block.state is FAILED and errors_in(leaving) is not None else "stopped"
 
 
 def explain_commit(name: str, outcome: Outcome) -> str:

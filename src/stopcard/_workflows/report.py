@@ -9,6 +9,7 @@ from .._blocks.current import current_token
 from .._blocks.time_limit import explain_overrun
 from .._tokens.durations import SECOND, Duration, show, to_ns
 from .._tokens.errors import expiry
+from .._tokens.lowlevel import raise_stop
 from .._tokens.token import CancellationToken, Cancelled, portable, requested_token
 from .records import Entry, StageRecord
 from .timeline import draw, explain_commits
@@ -173,7 +174,7 @@ class StopReport(Generic[T_co]):
         try:
             current_token().check()
             if self._kind in (StopKind.CALLER_REQUESTED, StopKind.BOTH_REQUESTED):
-                (self._caller or requested_token(self._reason))._raise_stop()
+                raise_stop(self._caller or requested_token(self._reason))
         except Cancelled as stop:
             if self._commits:
                 stop.add_note(self._explain_commits())

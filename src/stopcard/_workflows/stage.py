@@ -6,12 +6,10 @@ from typing import Any, Literal, ParamSpec, Protocol, TypeVar, overload
 
 from .._blocks.block import (
     BORROWED,
-    COMMIT,
+    LIMIT,
     OPEN,
     OUTSIDE,
     RAN_OUT,
-    SHIELD,
-    STAGE,
     STOPPED,
     Block,
     current_block,
@@ -19,11 +17,14 @@ from .._blocks.block import (
 )
 from .._blocks.decorate import decorate
 from .._blocks.time_limit import explain_ending
+from .._blocks.wrapped import is_raised_by_program
+from .._tokens import log
 from .._tokens.arguments import require_bool, require_name
 from .._tokens.async_with import AsyncWith
 from .._tokens.durations import SECOND, Duration, least, show, to_ns
 from .._tokens.errors import DeadlineExceeded, expiry
-from .._tokens.token import NEVER, CancellationToken, Cancelled, joined
+from .._tokens.lowlevel import child_clock, clock_of, ns_left, raise_stop
+from .._tokens.token import NEVER, CancellationToken, Cancelled, Interrupted, joined
 from .boundary import Boundary
 from .listeners import begin_tracing, call_each, tracers
 from .records import Entry, outcome_of
@@ -109,17 +110,15 @@ class Stage(Entry, AsyncWith):
             token, follows, kept = self._find_place(outer := current_block())
             boundary = self._boundary
             interrupts = boundary is None or boundary._interrupt
-        self._started = now = token._own_clock.now_ns()
-        self._given = left = token._time_left(now, checkpoint=True)
+        self._started = now = clock_of(token).now_ns()
+        self._given = left = ns_left(token, now, checkpoint=True)
         if left == 0:
             self._refuse(token)
         if self._terms is not None and (share := self._share(left, self._terms)) is not None:
             if left is None or share < left:
                 self._given = share
             token = CancellationToken(() if token is NEVER else (token,), None, share, now)
-            self._block = Block(STAGE, token, outer, follows, kept, interrupts)
-            if self._terms[2]:
-                self._block.optional = True
+            self._block = Block(LIMIT, token, outer, follows, kept, interrupts, self)
         elif at_home and outer.stand_in():
             self._block, self._stood_in = outer, True
         else:
@@ -139,7 +138,7 @@ class Stage(Entry, AsyncWith):
     ) -> bool:
         block: Any = self._block
         boundary = self._boundary
-        now = block.token._own_clock.now_ns()
+        now = clock_of(block.token).now_ns()
         if self._stood_in:
             block = block.end_stand_in(error, now)
         leaving = None if block is None else block.leave(error, now)
@@ -165,15 +164,15 @@ class Stage(Entry, AsyncWith):
             if budget is not follows and not in_a_commit(outer):  # which only its grace may stop
                 base, follows, kept = joined(budget._token, base), budget, (budget._token,)
                 self._is_guest = True
-        clock = base._child_clock() if budget is None else budget._clock
-        if base._own_clock is not clock:  # one reading must serve the check, share and record
+        clock = child_clock(base) if budget is None else budget._clock
+        if clock_of(base) is not clock:  # one reading must serve the check, share and record
             base = CancellationToken((base,), clock)
         return base, follows, kept
 
     def _refuse(self, base: CancellationToken) -> None:
         if self._is_guest and self._boundary is not None:
             self._boundary._raise_if_unentered(Cancelled(base))
-        base._raise_stop()
+        raise_stop(base)
 
     def _share(self, left: int | None, terms: tuple[int | None, int, bool]) -> int | None:
         """The stage's own limit, or None if nothing sets it apart from the block around."""
@@ -193,7 +192,8 @@ class Stage(Entry, AsyncWith):
         self, block: Block, error: BaseException | None, leaving: BaseException, now: int
     ) -> bool:
         if block.state is RAN_OUT:
-            if self._terms and self._terms[2]:
+            if self._is_optional():
+                log_wrapping_error(self._title(), leaving)
                 return True
             given, spent = (self._given or 0) / SECOND, (now - self._started) / SECOND
             times = f"it was given {show(given)} and spent {show(spent)}"
@@ -205,6 +205,9 @@ class Stage(Entry, AsyncWith):
         if leaving is not error:
             raise leaving
         return False
+
+    def _is_optional(self) -> bool:
+        return self._terms is not None and self._terms[2]
 
     def _title(self) -> str:
         budget = self._boundary and self._boundary._name
@@ -228,12 +231,35 @@ def innermost_boundary(block: Block) -> Boundary | None:
         boundary: Boundary | None = block.boundary
         if boundary is not None and (boundary._ended is None or shielded):
             return boundary if boundary._ended is None else None
-        shielded, block = shielded or block.role is SHIELD, block.outer
+        shielded, block = shielded or is_shield(block), block.outer
     return None
 
 
+def optional_tokens() -> list[CancellationToken]:
+    """The tokens of the optional stages around the caller, which drop their own stops unseen."""
+    blocks = current_block().chain()
+    return [
+        each.token for each in blocks if type(each.owner) is Stage and each.owner._is_optional()
+    ]
+
+
+def log_wrapping_error(title: str, stop: BaseException | None) -> None:
+    """For a stop that is dropped: an error of the program's that counted as it may be a bug."""
+    error = stop.__cause__ if isinstance(stop, Interrupted) else None
+    if error is not None and is_raised_by_program(error):
+        log.warning("%s ran out of time, and its error is not raised", title, error=error)
+
+
+def is_commit(block: Block) -> bool:
+    return block.role.shields and block.owner is not None
+
+
+def is_shield(block: Block) -> bool:
+    return block.role.shields and block.owner is None
+
+
 def in_a_commit(block: Block) -> bool:
-    return any(each.role is COMMIT and each.state is OPEN for each in block.chain())
+    return any(is_commit(each) and each.state is OPEN for each in block.chain())
 
 
 @overload

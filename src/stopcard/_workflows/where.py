@@ -1,21 +1,19 @@
 """Where the work was when it stopped. Nothing here keeps a frame alive."""
 
-import os
 from collections.abc import Iterable
 from traceback import FrameSummary, StackSummary, walk_tb
 from types import FrameType
 
-from .._tokens.errors import DeadlineExceeded
-from .._tokens.token import Cancelled
+from .._blocks.wrapped import is_installed, is_stopcards, stop_behind
+from .._tokens.errors import DeadlineExceeded, has_only_ended_late
+from .._tokens.token import Cancelled, Interrupted
 
 Place = tuple[str, int | None, str]  # file, line and function
 
-_PACKAGE = __name__.partition(".")[0] + "."
-_LIBRARIES = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 _GENERATED = (".pyx", ".pxi", "<string>")  # by Cython or `exec`: no folder tells whose they are
 
 
-def stop_behind(error: BaseException) -> Cancelled | None:
+def stop_in(error: BaseException) -> Cancelled | None:
     """The stop that `error` is, or that a limit further in has turned into it."""
     cause = error.__cause__ if isinstance(error, DeadlineExceeded) else error
     return cause if isinstance(cause, Cancelled) else None
@@ -28,7 +26,7 @@ def where_stopped(error: BaseException) -> list[Place]:
     seen: set[int] = set()  # causes can be made to form a circle
     while each is not None and id(each) not in seen:
         seen.add(id(each))
-        if isinstance(each, Cancelled) and each._at_exit:
+        if has_only_ended_late(each):
             return []
         own = list(walk_tb(each.__traceback__))
         shared = (index for index, (frame, _) in enumerate(frames) if own and frame is own[0][0])
@@ -43,12 +41,15 @@ def _earlier(error: BaseException) -> BaseException | None:
         return error.exceptions[0]
     if not isinstance(error, Cancelled | DeadlineExceeded):
         return None
+    if isinstance(error, Interrupted) and error.__cause__ is not None:
+        return stop_behind(error.__cause__, error.token) or error.__cause__  # past a wrapping error
     if error.__suppress_context__:
         return error.__cause__
     context = error.__context__
     if isinstance(context, BaseExceptionGroup) and _holds(context, error):
         return None  # it was taken out of that group, and has its whole traceback
-    return None if isinstance(context, Exception) else context
+    is_error = isinstance(context, Exception) and not isinstance(context, Interrupted)
+    return None if is_error else context
 
 
 def _holds(group: BaseExceptionGroup[BaseException], error: BaseException) -> bool:
@@ -60,7 +61,7 @@ def places(frames: Iterable[tuple[FrameType, int]]) -> list[Place]:
     return [
         (frame.f_code.co_filename, line, frame.f_code.co_name)
         for frame, line in frames
-        if not str(frame.f_globals.get("__name__")).startswith(_PACKAGE)
+        if not is_stopcards(frame)
     ]
 
 
@@ -72,12 +73,6 @@ def summarize(stack: Iterable[Place | FrameSummary]) -> StackSummary:
 
 def users_frame(stack: StackSummary) -> FrameSummary | None:
     """The innermost frame outside the standard library and installed packages, or else the last."""
-    own = [frame for frame in stack if not _is_installed(frame.filename)]
+    own = [frame for frame in stack if not is_installed(frame.filename)]
     written = [frame for frame in own if not frame.filename.endswith(_GENERATED)]
     return (written or own or stack)[-1] if stack else None
-
-
-def _is_installed(filename: str) -> bool:
-    folders = filename.replace(os.sep, "/").split("/")
-    in_packages = "site-packages" in folders or "dist-packages" in folders
-    return in_packages or filename.startswith(_LIBRARIES)

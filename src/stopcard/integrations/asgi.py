@@ -6,8 +6,7 @@ from typing import Any
 
 from .._blocks.block import Block, last_entered, make_current
 from .._workflows.report import StopKind, StopReport
-from ._headers import GRAMMARS
-from ._servers.common import (
+from ._web.common import (
     READ_METHODS,
     TIMEOUT_BODY,
     TIMEOUT_HEADERS,
@@ -16,10 +15,11 @@ from ._servers.common import (
     method_names,
     require_app,
 )
-from ._servers.errors import without_no_response
-from ._servers.frameworks import asgi_route, listen_to_frameworks, settle_in_a_thread
-from ._servers.inbox import Inbox, Message, Receive
-from ._servers.request import Request, serving
+from ._web.errors import without_no_response
+from ._web.frameworks import asgi_route, listen_to_frameworks, settle_in_a_thread
+from ._web.headers import GRAMMARS
+from ._web.inbox import Inbox, Message, Receive
+from ._web.request import Request, serving
 
 __all__ = ["DeadlineMiddleware"]
 

@@ -12,8 +12,8 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 
-from ._servers.common import READ_METHODS, TIMEOUT_BODY, TIMEOUT_HEADERS, Limits, timeout_headers
-from ._servers.request import Request
+from ._web.common import READ_METHODS, TIMEOUT_BODY, TIMEOUT_HEADERS, Limits, timeout_headers
+from ._web.request import Request
 
 __all__ = ["DeadlineMiddleware"]
 

@@ -14,13 +14,13 @@ from typing import Any, ParamSpec, TypeVar
 
 from stopcard import CancellationToken, Cancelled, current_token
 
-from ._ctrl_c import ctrl_c_deferred
-from ._pools import worker
-from ._pools.job import Job
-from ._pools.one_call import run_in_process
-from ._pools.parent import Crew
-from ._pools.roster import Roster, wait_out
-from ._pools.to_thread import to_thread
+from ._processes import worker
+from ._processes.ctrl_c import ctrl_c_deferred
+from ._processes.job import Job
+from ._processes.one_call import run_in_process
+from ._processes.parent import Crew
+from ._processes.roster import Roster, wait_out
+from ._processes.to_thread import to_thread
 
 __all__ = ["ProcessPoolExecutor", "ThreadPoolExecutor", "run_in_process", "to_thread"]
 

@@ -24,7 +24,7 @@ from stopcard import CancellationToken, as_cancellation
 
 from .._tokens.arguments import require_bool
 from ._clients.extending import parts_of
-from ._headers import HEADER, TimeLeft, time_left
+from ._web.headers import HEADER, TimeLeft, time_left
 
 __all__ = ["Session"]
 

@@ -16,8 +16,8 @@ from .._tokens.async_with import AsyncWith
 from .._tokens.errors import without_stops
 from .._tokens.source import CancellationSource
 from .._tokens.token import CancellationToken
-from ._ctrl_c import STOP_SIGNALS
-from ._grace import grace_seconds
+from ._processes.ctrl_c import STOP_SIGNALS
+from ._processes.grace import grace_seconds
 
 __all__ = ["Shutdown", "on_signal"]
 
@@ -140,7 +140,7 @@ def _restore_in_child() -> None:
 
 
 if sys.platform == "win32":
-    from . import _console
+    from ._processes import console as _console
 
     def _hear_at_once(number: int) -> bool:
         """Python's handler waits for the main thread, which no signal wakes from a lock here."""

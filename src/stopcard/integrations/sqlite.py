@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from stopcard import Cancelled, current_token
 
-from ._sql.optional import optional_stage_ran_out
-from ._sql.sqlite_watch import Watch
+from ..patching._libraries._sql.optional import optional_stage_ran_out
+from ..patching._libraries._sql.sqlite_watch import Watch
 
 __all__ = ["interruptible"]
 

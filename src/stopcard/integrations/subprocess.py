@@ -10,15 +10,15 @@ from typing import Any
 
 from stopcard import Cancelled, current_token, shield
 
-from ._ctrl_c import ctrl_c_deferred
-from ._grace import grace_seconds
+from ._processes.ctrl_c import ctrl_c_deferred
+from ._processes.grace import grace_seconds
 
 if sys.platform == "win32":
-    from ._children.pipes import ThreadedPipes as Pipes
-    from ._children.windows import Tree
+    from ._processes.pipes import ThreadedPipes as Pipes
+    from ._processes.windows import Tree
 else:
-    from ._children.pipes import PolledPipes as Pipes
-    from ._children.posix import Tree
+    from ._processes.pipes import PolledPipes as Pipes
+    from ._processes.posix import Tree
 
 __all__ = ["run"]
 

@@ -5,7 +5,7 @@ from itertools import chain, islice
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from ._servers.common import (
+from ._web.common import (
     READ_METHODS,
     TIMEOUT_BODY,
     TIMEOUT_HEADERS,
@@ -14,8 +14,8 @@ from ._servers.common import (
     require_app,
     timeout_headers,
 )
-from ._servers.frameworks import listen_to_frameworks
-from ._servers.request import Request, serving
+from ._web.frameworks import listen_to_frameworks
+from ._web.request import Request, serving
 
 __all__ = ["DeadlineMiddleware"]
 

@@ -4,6 +4,7 @@ from _thread import get_ident
 from collections.abc import Iterator
 from typing import Any
 
+from .._tokens.lowlevel import lineage, own_deadline
 from .._tokens.wait import Wait
 
 
@@ -35,6 +36,6 @@ class Sleepers:
 def _ends_by_itself(wait: Wait) -> bool:
     if wait.patience() == 0:
         return False
-    tokens: Iterator[Any] = wait.token._lineage()
-    limits = (each for each in tokens if each._own_deadline is not None)
+    tokens: Iterator[Any] = lineage(wait.token)
+    limits = (each for each in tokens if own_deadline(each) is not None)
     return wait.until is not None or any(each.clock is wait.clock for each in limits)

@@ -8,9 +8,10 @@ from typing import Any, Generic, Self, TypeVar
 
 from .. import CancellationSource, CancellationToken, StopReport, observe, observe_async
 from .._blocks.block import current_block
-from .._blocks.calling_task import own_interrupter
+from .._blocks.current import own_interrupter
 from .._tokens import changes, hooks
 from .._tokens.arguments import require_bool, require_callable
+from .._tokens.lowlevel import descends_from, lineage, own_deadline
 from .._tokens.node import invalidate_views
 from .._tokens.request import TIMED_OUT
 
@@ -43,18 +44,17 @@ class _Run:
 
     def _nearest_limit(self, checked: CancellationToken) -> CancellationToken:
         """Of those inside the run, the token that is due first. The outer one wins a tie."""
-        lineage: Iterator[Any] = checked._lineage()
         left = {
             token: due - token.clock.now_ns()
-            for token in lineage
-            if (due := token._own_deadline) is not None and token._follows(self.caller.token)
+            for token in lineage(checked)
+            if (due := own_deadline(token)) is not None and descends_from(token, self.caller.token)
         }
         return min(reversed(left), key=left.__getitem__, default=self.caller.token)
 
     @contextmanager
     def counting(self, token: CancellationToken) -> Iterator[None]:
         def probe(checked: CancellationToken) -> None:
-            if not self.stopped and checked._follows(token):
+            if not self.stopped and descends_from(checked, token):
                 self.pass_checkpoint(checked)
 
         hooks.checkpoint.append(probe)

@@ -68,7 +68,7 @@ def test_stop_ends_the_call_rolls_back_and_keeps_the_connection(db, server, call
 
 
 def test_pipeline_that_is_left_after_the_stop_has_its_statements_cancelled(db, monkeypatch):
-    monkeypatch.setattr("stopcard.patching._rules.CLEANUP_SECONDS", 3600)
+    monkeypatch.setattr("stopcard.patching._cleanup.CLEANUP_SECONDS", 3600)
     source = CancellationSource()
     with pytest.raises(Cancelled), scope(source.token), db.pipeline():
         db.execute(SLEEP)

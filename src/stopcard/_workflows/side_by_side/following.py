@@ -20,5 +20,4 @@ class Following:
         self._block = Block(JOINED, token, outer, outer.boundary, interrupts=False)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if (leaving := self._block.leave(error)) is not error and leaving is not None:
-            raise leaving
+        self._block.exit(error)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ..._tokens import log
+from ..._tokens.errors import errors_in
 from .call import Call
 
 _NAMED = 4
@@ -13,10 +14,7 @@ def log_losses(title: str, calls: Sequence[Call], told: Sequence[Call] = ()) -> 
     for call in calls:
         if call in told:
             continue
-        error = call.error
-        if isinstance(error, BaseExceptionGroup):
-            error = error.subgroup(Exception)
-        if isinstance(error, Exception):
+        if (error := errors_in(call.error)) is not None:
             log.warning(
                 "call %r of %s failed, and its error is not raised", call.name, title, error=error
             )

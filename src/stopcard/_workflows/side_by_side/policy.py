@@ -13,7 +13,8 @@ from ..._blocks.shield import shield
 from ..._blocks.time_limit import explain_overrun
 from ..._tokens.arguments import require_bool
 from ..._tokens.durations import SECOND, Duration, show, to_ns
-from ..._tokens.errors import expiry
+from ..._tokens.errors import errors_in, expiry
+from ..._tokens.lowlevel import ns_left
 from ..._tokens.source import CancellationSource
 from ..._tokens.token import NEVER, Cancelled
 from ..._tokens.wait import Wait
@@ -127,7 +128,7 @@ class Group:
     def _may_start(self) -> bool:
         if self._closed or self._started == len(self._calls):
             return False
-        return self._share.around._time_left() != 0 and not self._share.is_spent()
+        return ns_left(self._share.around) != 0 and not self._share.is_spent()
 
     def _raise_cut_short(self, unfinished: list[Call]) -> NoReturn:
         """Raise the stop from further out or, without one, the end of the share."""
@@ -136,7 +137,7 @@ class Group:
         # It shows where one of the calls was: one that was stopped on the way, if there is any.
         stopped = [call for call in unfinished if call.stop is not None]
         stop = min(stopped, key=lambda call: call.returned).stop if stopped else None
-        if share.around._time_left() == 0:
+        if ns_left(share.around) == 0:
             if isinstance(stop, Cancelled) and stop.came_through(share.around):
                 raise stop
             raise Cancelled(share.around) from stop
@@ -199,7 +200,7 @@ class AllOf(Group):
         strict = not self._optional
         unfinished = [call for call in self._calls if not call.returned or (strict and call.late)]
         if unfinished:
-            if strict or self._share.around._time_left() == 0:
+            if strict or ns_left(self._share.around) == 0:
                 self._raise_cut_short(unfinished)
             log_losses(self._title, unfinished)
         return results
@@ -240,7 +241,8 @@ class FirstOf(Group):
     def _judge(self, call: Call) -> None:
         if call.error is not None:
             # A stop or a cancellation that is not the group's own is no failure to make up for.
-            foreign = not isinstance(call.error, Exception) and not self._winners
+            is_error = isinstance(call.error, Exception) and errors_in(call.error) is not None
+            foreign = not is_error and not self._winners
             if foreign or call.misused or _ends_program(call.error):
                 self._fail(call)
         elif call.returned:

@@ -2,6 +2,7 @@
 
 from ..._blocks.current import current_token
 from ..._tokens.durations import SECOND, Duration, least, optional_ns
+from ..._tokens.lowlevel import child_clock, ns_left
 from ..stage import reserve_ns
 
 
@@ -14,8 +15,8 @@ class Share:
         given = optional_ns(limit, "limit")
         self.reserve = reserve_ns(reserve)
         self.around = current_token()
-        self.clock = self.around._child_clock()
-        if self.reserve and (left := self.around._time_left()) is not None:
+        self.clock = child_clock(self.around)
+        if self.reserve and (left := ns_left(self.around)) is not None:
             given = least(given, left - self.reserve)
         self.given = None if given is None else max(0, given)
         self._due = None if self.given is None else self.clock.now_ns() + self.given

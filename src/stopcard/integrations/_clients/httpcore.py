@@ -10,8 +10,8 @@ from typing import Any, cast
 
 from stopcard import as_cancellation
 
+from ...patching._libraries import _repairs as repairs
 from . import httpcore_http2 as http2
-from . import repairs
 from .extending import extend
 from .httpcore_streams import AsyncBackend, Backend
 

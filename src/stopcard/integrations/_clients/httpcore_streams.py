@@ -19,7 +19,7 @@ from stopcard import (
     sleep,
 )
 
-from .._sockets.readiness import is_ready
+from ...patching._stdlib.readiness import is_ready
 from .extending import is_own
 from .sockets import aborting, aborting_handshake, connect
 

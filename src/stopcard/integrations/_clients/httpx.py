@@ -19,8 +19,8 @@ from stopcard import (
 )
 
 from ..._tokens.arguments import require_bool
-from .._headers import HEADER, time_left
-from . import repairs
+from ...patching._libraries import _repairs as repairs
+from .._web.headers import HEADER, time_left
 from .extending import parts_of, subclass
 from .httpcore import adopt
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from stopcard import NEVER, current_token
 
-from .._calls import Calls
-from .._sockets import connecting, lookups, streams
+from ...patching._calls import Calls
+from ...patching._stdlib import abandoned as lookups
+from ...patching._stdlib import connecting, streams
 
 
 def aborting(fileno: Callable[[], int]) -> AbstractContextManager[None]:

@@ -18,8 +18,8 @@ from urllib3.connection import HTTPConnection
 
 from stopcard import NEVER, as_cancellation, check, current_token, sleep
 
-from .._headers import HEADER, TimeLeft, time_left
-from . import repairs
+from ...patching._libraries import _repairs as repairs
+from .._web.headers import HEADER, TimeLeft, time_left
 from .extending import extend, is_own, parts_of, subclass
 from .sockets import aborting, aborting_handshake, connect
 

@@ -1,6 +1,7 @@
 """Installs and undoes patches, for `patch_blocking` and `virtual_time` alike."""
 
-from .patches import Installed, Patch, install
+from .declarations import Library, Patch
+from .patches import Installed, install
 from .site import Function
 
-__all__ = ["Function", "Installed", "Patch", "install"]
+__all__ = ["Function", "Installed", "Library", "Patch", "install"]

@@ -5,7 +5,6 @@ import sys
 from _thread import RLock
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import KW_ONLY, dataclass
 from functools import reduce
 from importlib import import_module
 from types import ModuleType
@@ -13,53 +12,30 @@ from typing import Self
 
 from ..._tokens import log
 from .aliases import rebind
+from .declarations import Library, Patch, module_of
 from .imports import ImportWatcher
-from .site import Site, Wrap
-
-
-@dataclass(frozen=True, eq=False)
-class Patch:
-    """Replaces `target`, a `"module:function"` or `"module:Class.method"`, with `wrap(original)`.
-
-    `wrap` is called afresh whenever the patches of the target change: it only builds a function.
-    """
-
-    target: str
-    wrap: Wrap
-    _: KW_ONLY
-    beneath: bool = False
-    """Go under the target's other patches, whichever came first."""
-    aliases: bool = True
-    """For a module's function, replace its other names too."""
-    optional: bool = False
-    """Only some versions have the target, so its absence is not worth a warning."""
-
-    @property
-    def module(self) -> str:
-        return self.target.partition(":")[0]
-
-    @property
-    def in_force(self) -> bool:
-        return self in _holders
+from .site import Site
 
 
 class Installed:
     """Patches that are in force until `undo`, or until the end of a `with` block."""
 
-    def __init__(self, patches: tuple[Patch, ...], changed: Callable[[], object]) -> None:
-        self._patches = patches
-        self._changed = changed
+    def __init__(
+        self, patches: tuple[Patch, ...], aliased: list[str], changed: Callable[[int], object]
+    ) -> None:
+        self._patches, self._aliased, self._changed = patches, aliased, changed
 
     def undo(self) -> None:
         """Take the patches off, unless another call still holds them. Safe to repeat."""
+        global _holders, _alias_holders
         with _lock:
             patches, self._patches = self._patches, ()
-            _holders.subtract(patches)
-            for patch in set(patches):
-                if not _holders[patch]:
-                    del _holders[patch]
-            _update(patches)
-            self._changed()
+            if patches:
+                _holders -= Counter(patches)
+                _alias_holders -= Counter(self._aliased)
+                _refused.intersection_update(patch.library for patch in _holders)
+                self._changed(-1)
+                _update(patches)
 
     def __enter__(self) -> Self:
         return self
@@ -71,42 +47,75 @@ class Installed:
         return f"<patches {'in force' if self._patches else 'undone'}>"
 
 
-def install(patches: Iterable[Patch], *, changed: Callable[[], object] = lambda: None) -> Installed:
+def install(
+    patches: Iterable[Patch],
+    *,
+    aliases: bool = True,
+    changed: Callable[[int], object] = lambda change: None,
+) -> Installed:
     """Put `patches` in force: now, or when their module is imported. Calls nest.
 
-    `changed` is called after this and after its `undo`, while no other thread can do either.
+    `changed` is called with 1 for this and -1 for its `undo`, while no other thread can do either.
     """
     patches = tuple(patches)
+    aliased = [patch.target for patch in patches if aliases and patch.aliases]
+    installed = Installed(patches, aliased, changed)
     with _lock:
         _holders.update(patches)
-        _watcher.watch(frozenset(patch.module for patch in _holders))
-    installed = Installed(patches, changed)
+        _alias_holders.update(aliased)
+        changed(1)
+        _watcher.watch(_modules_of(_holders))
     try:
-        for name in {patch.module for patch in patches}:
+        for name in _modules_of(patches):
             if sys.modules.get(name) is not None:
                 # Outside the lock, since it waits for a thread that is still importing the module.
                 _modules[name] = import_module(name)
         with _lock:
-            _update(patches)
-            changed()
+            _update([*patches, *_refuse_misfits(patches)])
     except BaseException:
         installed.undo()
         raise
     return installed
 
 
+def _modules_of(patches: Iterable[Patch]) -> frozenset[str]:
+    """The modules that hold the targets of `patches`, and the names that their libraries need."""
+    targets = {patch.target: patch.library for patch in patches}
+    needs = (name for library in set(targets.values()) if library for name in library.needs)
+    return frozenset(map(module_of, [*targets, *needs]))
+
+
 def _imported(name: str, module: ModuleType) -> None:
     with _lock:
         _modules[name] = module
-        _update([patch for patch in _holders if patch.module == name])
+        concerned = [patch for patch in _holders if name in _modules_of([patch])]
+        _update([*concerned, *_refuse_misfits(concerned)])
+
+
+def _refuse_misfits(patches: Iterable[Patch]) -> list[Patch]:
+    """Check the libraries of `patches` that are in use. Return the patches of those refused."""
+    withdrawn = []
+    for library in {patch.library for patch in patches} - _refused:
+        own = [patch for patch in _holders if patch.library is library]
+        if library is not None and not _modules_of(own).isdisjoint(_modules):
+            targets = [patch.target for patch in own if not patch.optional]
+            if not library.fits(targets, is_imported=_is_imported):
+                _refused.add(library)
+                withdrawn += own
+    return withdrawn
+
+
+def _is_imported(name: str) -> bool:
+    return name in _modules and sys.modules.get(name) is _modules[name]
 
 
 def _update(changed: Iterable[Patch]) -> None:
     """Bring the targets of these patches in line with `_holders`."""
-    _watcher.watch(frozenset(patch.module for patch in _holders))
+    _watcher.watch(_modules_of(_holders))
     in_force: dict[str, list[Patch]] = {}
     for patch in sorted(_holders, key=lambda patch: not patch.beneath):
-        in_force.setdefault(patch.target, []).append(patch)
+        if patch.library not in _refused:
+            in_force.setdefault(patch.target, []).append(patch)
     renamed: dict[int, object] = {}
     for target, patch in {patch.target: patch for patch in changed}.items():
         patches, site = in_force.get(target, []), _occupied.get(target)
@@ -118,15 +127,12 @@ def _update(changed: Iterable[Patch]) -> None:
         if not patches:
             del _occupied[target]
             site.vacate()
-            old, new = site.stand_in, site.original
         elif _occupied.get(target) is not site:
             _occupied[target] = site
             site.occupy()
-            old, new = site.original, site.stand_in
-        else:
-            continue
-        if patch.aliases and isinstance(site.owner, ModuleType):
-            renamed[id(old)] = new
+        # The other names keep the stand-in for as long as the target does.
+        if not patches or target in _alias_holders:
+            renamed |= site.renaming(to_stand_in=bool(patches))
     rebind(renamed)
 
 
@@ -139,7 +145,7 @@ def _site_for(patch: Patch) -> Site | None:
         site = _sites.get(target)
         if site is None or site.owner is not owner or not _fits(site, target):
             site = _sites[target] = Site(owner, name)
-    except AttributeError:  # another version of a library, whose import must not fail for it
+    except AttributeError:  # another version of Python, whose import must not fail for it
         if not patch.optional:
             log.warning("cannot patch %s, which does not exist", target)
         return None
@@ -158,6 +164,8 @@ def _unlock() -> None:
 
 _lock = RLock()
 _holders: Counter[Patch] = Counter()  # in the order of installation
+_alias_holders: Counter[str] = Counter()  # by target
+_refused: set[Library | None] = set()
 _modules: dict[str, ModuleType] = {}  # those that have finished importing
 _sites: dict[str, Site] = {}  # the latest for each target
 _occupied: dict[str, Site] = {}

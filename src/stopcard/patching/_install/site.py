@@ -7,7 +7,8 @@ wrapped in turn, is harmless afterwards: it calls the original.
 
 from collections.abc import Callable, Iterable
 from functools import update_wrapper
-from inspect import getattr_static
+from inspect import getattr_static, iscoroutinefunction, isgeneratorfunction
+from types import ModuleType
 from typing import Any
 
 Function = Callable[..., Any]
@@ -19,9 +20,15 @@ class Site:
         self.owner = owner
         self.name = name
         self.original = getattr_static(owner, name)
+        self._inherited = name not in vars(owner)
+        self._renamed = False  # the function's other names have the stand-in
+        self.stand_in: object
+        if isinstance(self.original, classmethod | staticmethod):
+            self._callable = self.call = self.original.__func__
+            self.stand_in = type(self.original)(update_wrapper(_function(self), self.call))
+            return
         # As the class hands it out: only then does a wrapper of wrapt's find its instance.
         self._callable = self.call = getattr(owner, name)
-        self._inherited = name not in vars(owner)
         binds = hasattr(type(self.original), "__get__")
         self.stand_in = update_wrapper(
             _function(self) if binds else _Builtin(self),
@@ -52,12 +59,30 @@ class Site:
         else:
             setattr(self.owner, self.name, self.original)
 
+    def renaming(self, *, to_stand_in: bool) -> dict[int, object]:
+        """What a module's function is to be under its other names, by the id of what it is."""
+        if to_stand_in is self._renamed or not isinstance(self.owner, ModuleType):
+            return {}
+        self._renamed = to_stand_in
+        old, new = (self.original, self.stand_in) if to_stand_in else (self.stand_in, self.original)
+        return {id(old): new}
+
 
 def _function(site: Site) -> Function:
+    """A stand-in of its original's kind, which mocks and frameworks go by."""
+
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         return site.call(*args, **kwargs) if kwargs else site.call(*args)  # which copies no dict
 
-    return stand_in
+    async def async_stand_in(*args: Any, **kwargs: Any) -> Any:
+        return await site.call(*args, **kwargs)
+
+    def generator_stand_in(*args: Any, **kwargs: Any) -> Any:
+        return (yield from site.call(*args, **kwargs))
+
+    if iscoroutinefunction(site.call):
+        return async_stand_in
+    return generator_stand_in if isgeneratorfunction(site.call) else stand_in
 
 
 class _Builtin:

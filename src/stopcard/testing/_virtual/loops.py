@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 from ..._tokens.durations import SECOND
 from ...patching._install import Patch
-from ...patching._timeouts import LONGEST_SLEEP
+from ...patching._stdlib.timeouts import LONGEST_SLEEP
 from .world import Inhabitant, LoopNap, own
 
 _LOOP = "asyncio.base_events:BaseEventLoop"

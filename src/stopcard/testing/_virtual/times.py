@@ -10,7 +10,7 @@ from inspect import unwrap
 from typing import Any
 
 from ...patching._install import Patch
-from ...patching._timeouts import LONGEST_SLEEP
+from ...patching._stdlib.timeouts import LONGEST_SLEEP
 from .callers import virtual_caller
 from .readings import CLOCKS
 

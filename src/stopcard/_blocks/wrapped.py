@@ -1,0 +1,131 @@
+"""Which ordinary errors count as a stop, and whose code raised an error.
+
+A library wraps the `Interrupted` of its call in an error of its own, and its cleanup fails on the
+connection that the stop broke. Every other error stays an error.
+"""
+
+import dis
+import errno
+import os
+from collections.abc import Iterator
+from types import FrameType, TracebackType
+from typing import NamedTuple
+
+from .._tokens import log
+from .._tokens.errors import broke_connection, has_broken_connection, without_stops
+from .._tokens.token import CancellationToken, Cancelled, Interrupted
+from .clauses import is_in_finally
+
+_PACKAGE = __name__.partition(".")[0] + "."
+_STANDARD = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
+_RAISE = dis.opmap["RAISE_VARARGS"]
+
+
+class _Link(NamedTuple):
+    """An error in a chain, and how the errors that came after it were raised."""
+
+    error: BaseException
+    under_finally: bool = False
+    by_program: bool = False
+
+
+def as_stop(error: BaseException, token: CancellationToken) -> BaseException:
+    """`error`, with a stop in place of whatever in it counts as that of the requested `token`."""
+    if isinstance(error, BaseExceptionGroup):
+        members = tuple(as_stop(each, token) for each in error.exceptions)
+        if members != error.exceptions:
+            return error.derive(members).with_traceback(error.__traceback__)
+        if error.subgroup(Cancelled) is not None:
+            return error
+    if isinstance(error, Cancelled) or (link := _find_stop(error, token)) is None:
+        return error
+    if isinstance(link.error, Interrupted) and not link.under_finally:
+        stop = Interrupted(link.error.token)  # a new one, or the chain would be a circle
+        stop.__cause__ = error
+        return broke_connection(stop) if has_broken_connection(link.error) else stop
+    log.warning("cleanup failed on a connection that a stop had broken: %r", error)
+    return link.error
+
+
+def stop_behind(error: BaseException, token: CancellationToken) -> BaseException | None:
+    """The stop of `token` that `error` is or counts as, or None. It logs nothing."""
+    link = _find_stop(error, token)
+    return None if link is None else link.error
+
+
+def _find_stop(error: BaseException, token: CancellationToken) -> _Link | None:
+    links, seen = [_Link(error)], {id(error)}
+    for link in links:
+        later = link.error
+        if isinstance(later, Cancelled):
+            if without_stops(later, token) is None and (later is error or _is_excused(link, later)):
+                return link
+        elif isinstance(later, Exception) and not _is_raised_by_stopcard(later):
+            for earlier in (later.__cause__, later.__context__):
+                if earlier is not None and id(earlier) not in seen:
+                    seen.add(id(earlier))
+                    in_finally, own = _is_under_finally(later, earlier), is_raised_by_program(later)
+                    if not (in_finally and own):
+                        in_finally, own = in_finally or link.under_finally, own or link.by_program
+                        links.append(_Link(earlier, under_finally=in_finally, by_program=own))
+    return None
+
+
+def _is_excused(link: _Link, stop: Cancelled) -> bool:
+    if isinstance(stop, Interrupted):
+        return not link.under_finally or has_broken_connection(stop)
+    return has_broken_connection(stop) and not link.by_program
+
+
+def _is_under_finally(error: BaseException, earlier: BaseException) -> bool:
+    """Whether `error` was raised under a `finally` that began after `earlier` was raised."""
+    caught = earlier.__traceback__
+    inside = False  # of the frame that was handling `earlier`
+    for step in _steps(error):
+        if caught is not None and step.tb_frame is caught.tb_frame:
+            inside = True
+            if is_in_finally(step.tb_frame.f_code, step.tb_lasti, but_not_at=caught.tb_lasti):
+                return True
+        elif inside and is_in_finally(step.tb_frame.f_code, step.tb_lasti):
+            return True
+    return False
+
+
+def _steps(error: BaseException) -> Iterator[TracebackType]:
+    step = error.__traceback__
+    while step is not None:
+        yield step
+        step = step.tb_next
+
+
+def _is_raised_by_stopcard(error: BaseException) -> bool:
+    """The frames of `patching` do not count, since an original's own errors come out of them."""
+    modules = [str(step.tb_frame.f_globals.get("__name__")) for step in _steps(error)]
+    last = modules[-1] if modules else ""
+    return last.startswith(_PACKAGE) and not last.startswith(_PACKAGE + "patching.")
+
+
+def is_raised_by_program(error: BaseException) -> bool:
+    """Whether the program's own code raised `error`, and not a library that it called."""
+    if not (steps := list(_steps(error))) or not is_programs(frame := steps[-1].tb_frame):
+        return False
+    if frame.f_code.co_code[steps[-1].tb_lasti] == _RAISE:
+        return True
+    # A driver or a socket that is written in C has no frame of its own.
+    of_socket = isinstance(error, ConnectionError) or getattr(error, "errno", 0) == errno.ENOTCONN
+    return type(error).__module__ == "builtins" and not of_socket
+
+
+def is_stopcards(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(_PACKAGE)
+
+
+def is_programs(frame: FrameType) -> bool:
+    return not is_stopcards(frame) and not is_installed(frame.f_code.co_filename)
+
+
+def is_installed(filename: str) -> bool:
+    """Whether a file is the standard library's, or an installed package's."""
+    folders = filename.replace(os.sep, "/").split("/")
+    in_packages = "site-packages" in folders or "dist-packages" in folders
+    return in_packages or filename.startswith(_STANDARD)

@@ -1,1 +1,0 @@
-"""The parts of `subprocess.run` that differ between systems."""

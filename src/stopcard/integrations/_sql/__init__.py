@@ -1,1 +1,0 @@
-"""What the database integrations share with `patch_blocking`."""

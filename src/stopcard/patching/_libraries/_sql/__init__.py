@@ -1,0 +1,1 @@
+"""What the files of the database drivers and frameworks share."""
