@@ -31,6 +31,7 @@ def connection():
             yield client
 
 
+TRANSACTION = """
 @contextmanager
 def transaction(connection):
     try:
@@ -40,6 +41,16 @@ def transaction(connection):
             connection.sendall(b"ROLLBACK")
         except OSError:
             raise DriverError("cannot roll back") from None
+"""
+
+
+def transaction_in(filename):
+    names = {"contextmanager": contextmanager, "DriverError": DriverError}
+    exec(compile(TRANSACTION, filename, "exec"), names)
+    return names["transaction"]
+
+
+transaction = transaction_in("/site-packages/driver.py")
 
 
 def late_query(connection, clock):
@@ -67,6 +78,15 @@ def test_the_report_is_that_of_a_stop_in_the_query(connection, clock):
 def test_a_scope_lets_the_stop_out_in_its_place(connection, clock):
     with pytest.raises(Cancelled), scope(CancellationSource(timeout=1).token):
         late_query(connection, clock)
+
+
+@pytest.mark.parametrize(
+    "block", [time_limit, lambda s: scope(CancellationSource(timeout=s).token)]
+)
+def test_an_error_that_the_programs_own_cleanup_raises_stays_an_error(connection, clock, block):
+    with pytest.raises(DriverError), block(1), transaction_in("/app/orders.py")(connection):
+        clock.advance(1)
+        connection.recv(1)
 
 
 def test_in_a_group_only_the_other_errors_remain(connection, clock):

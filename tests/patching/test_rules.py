@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import copy_context
@@ -63,7 +64,7 @@ def goes_through():
 def in_a_handler(function):
     try:
         raise ValueError
-    except ValueError:
+    except BaseException:
         return function()
 
 
@@ -74,6 +75,20 @@ def in_a_finally(function):
             raise ValueError
         finally:
             results.append(function())
+    return results[0]
+
+
+def in_a_plain_finally(function):
+    try:
+        pass
+    finally:
+        result = function()
+    return result
+
+
+def in_a_weakref_finalizer(function):
+    results = []
+    weakref.finalize(threading.Event(), lambda: results.append(function()))
     return results[0]
 
 
@@ -157,7 +172,8 @@ def in_a_module_that_is_loaded_by_hand(function):
     return module.result
 
 
-CLEANUP = [in_a_handler, in_a_finally, in_an_exit, in_an_async_exit, in_a_finalizer]
+CLEANUP = [in_a_handler, in_a_finally, in_a_plain_finally, in_a_weakref_finalizer]
+CLEANUP += [in_an_exit, in_an_async_exit, in_a_finalizer]
 NEVER_STOPPED = [in_an_import, in_a_log_call]
 AND_THEIR_KIN = [in_a_log_filter, in_a_flush_of_logs, in_a_module_that_is_loaded_by_hand]
 
@@ -313,20 +329,23 @@ LIMITS = {
 
 
 @pytest.mark.parametrize("limit", LIMITS.values(), ids=LIMITS)
-@pytest.mark.parametrize("place", [in_a_handler, in_an_exit, *NEVER_STOPPED])
+@pytest.mark.parametrize("place", [in_a_handler, in_a_plain_finally, in_an_exit, *NEVER_STOPPED])
 def test_only_what_began_inside_the_block_counts(place, limit, clock):
     results = []
 
     def work():
         clock.advance(1)
-        results.extend([goes_through(), in_a_handler(goes_through), in_an_exit(goes_through)])
+        results.append(goes_through())
+        results.extend(
+            each(goes_through) for each in (in_a_handler, in_a_plain_finally, in_an_exit)
+        )
 
     def run():
         with suppress(DeadlineExceeded):
             limit(work)
 
     place(run)
-    assert results == [False, True, True]
+    assert results == [False, True, True, True]
 
 
 def test_asyncio_run_as_cleanup_goes_through_and_a_hung_one_ends(monkeypatch):
@@ -441,7 +460,7 @@ def test_a_finalizers_call_that_hangs_still_ends(monkeypatch):
 def test_a_block_that_is_still_held_at_exit_is_freed_in_silence():
     program = """
         import contextvars, os, time, stopcard.patching
-        from stopcard.integrations import _calls
+        from stopcard.patching import _calls
         stopcard.patching.patch_blocking()
         with stopcard.time_limit(60):
             time.sleep(0.001)

@@ -1,5 +1,7 @@
 """`parse_duration`."""
 
+from datetime import timedelta
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -50,9 +52,20 @@ def test_anything_else_is_an_error_that_shows_the_text_and_an_example(text):
     assert repr(text) in str(caught.value)
 
 
-@pytest.mark.parametrize("value", [None, 3, b"3"])
-def test_what_is_not_text_is_a_type_error(value):
+@pytest.mark.parametrize("value", [None, True, b"3"])
+def test_what_is_neither_text_nor_a_duration_is_a_type_error(value):
     with pytest.raises(TypeError, match="text"):
+        parse_duration(value)
+
+
+@pytest.mark.parametrize("value", [90, 90.0, timedelta(minutes=1.5)])
+def test_a_duration_is_passed_through(value):
+    assert parse_duration(value) == 90
+
+
+@pytest.mark.parametrize("value", [-1, float("inf"), float("nan"), timedelta(-1)])
+def test_a_number_is_held_to_the_same_range_as_text(value):
+    with pytest.raises(ValueError, match="expected a duration"):
         parse_duration(value)
 
 

@@ -39,9 +39,13 @@ class _Handlers:
                 self.finallys.setdefault((operations[index], positions[index]), set()).update(found)
 
     def around(self, index: int) -> list[int]:
+        """The handlers whose body holds an instruction, among other targets of the table."""
         found: list[int] = []
         while (index := self._targets.get(index, -1)) >= 0 and index not in found:
-            found.append(index)
+            if self.operations[index] == _PUSH:  # so it is in this handler's `try`, not its body
+                index = self._targets[index]
+            else:
+                found.append(index)
         return found
 
 
