@@ -25,7 +25,7 @@ class _Handlers:
             self._targets.update(dict.fromkeys(covered, entry.target // 2))
         self.excepts: dict[int, list[int]] = {}  # with the index of each clause's test
         finallys = set()
-        for start in {each for each in self._targets.values() if operations[each] == _PUSH}:
+        for start in (index for index in self._targets if operations[index] == _PUSH):
             handler = self._targets[start]
             own = (index for index, target in self._targets.items() if target == handler)
             tests = [index for index in own if operations[index] in _MATCHES]

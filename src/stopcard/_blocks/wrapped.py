@@ -8,25 +8,17 @@ import dis
 import errno
 import os
 from collections.abc import Iterator
+from itertools import pairwise
 from types import FrameType, TracebackType
-from typing import NamedTuple
 
 from .._tokens import log
-from .._tokens.errors import broke_connection, has_broken_connection, without_stops
+from .._tokens.errors import broke_connection, errors_in, has_broken_connection, without_stops
 from .._tokens.token import CancellationToken, Cancelled, Interrupted
 from .clauses import is_in_finally
 
 _PACKAGE = __name__.partition(".")[0] + "."
 _STANDARD = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 _RAISE = dis.opmap["RAISE_VARARGS"]
-
-
-class _Link(NamedTuple):
-    """An error in a chain, and how the errors that came after it were raised."""
-
-    error: BaseException
-    under_finally: bool = False
-    by_program: bool = False
 
 
 def as_stop(error: BaseException, token: CancellationToken) -> BaseException:
@@ -37,44 +29,48 @@ def as_stop(error: BaseException, token: CancellationToken) -> BaseException:
             return error.derive(members).with_traceback(error.__traceback__)
         if error.subgroup(Cancelled) is not None:
             return error
-    if isinstance(error, Cancelled) or (link := _find_stop(error, token)) is None:
+    if isinstance(error, Cancelled) or (stop := stop_behind(error, token)) is None:
         return error
-    if isinstance(link.error, Interrupted) and not link.under_finally:
-        stop = Interrupted(link.error.token)  # a new one, or the chain would be a circle
-        stop.__cause__ = error
-        return broke_connection(stop) if has_broken_connection(link.error) else stop
+    if isinstance(stop, Interrupted) and not _failed_cleanups(_chain(error, token)):
+        again = Interrupted(stop.token)  # a new one, or the chain would be a circle
+        again.__cause__ = error
+        return broke_connection(again) if has_broken_connection(stop) else again
     log.warning("cleanup failed on a connection that a stop had broken: %r", error)
-    return link.error
+    return stop
 
 
-def stop_behind(error: BaseException, token: CancellationToken) -> BaseException | None:
+def stop_behind(error: BaseException, token: CancellationToken) -> Cancelled | None:
     """The stop of `token` that `error` is or counts as, or None. It logs nothing."""
-    link = _find_stop(error, token)
-    return None if link is None else link.error
+    if not (chain := _chain(error, token)) or not isinstance(stop := chain[0], Cancelled):
+        return None
+    suspects = _failed_cleanups(chain) if isinstance(stop, Interrupted) else chain[1:]
+    excused = has_broken_connection(stop) and not any(map(is_raised_by_program, suspects))
+    return stop if excused or not suspects else None
 
 
-def _find_stop(error: BaseException, token: CancellationToken) -> _Link | None:
-    links, seen = [_Link(error)], {id(error)}
-    for link in links:
-        later = link.error
-        if isinstance(later, Cancelled):
-            if without_stops(later, token) is None and (later is error or _is_excused(link, later)):
-                return link
-        elif isinstance(later, Exception) and not _is_raised_by_stopcard(later):
-            for earlier in (later.__cause__, later.__context__):
-                if earlier is not None and id(earlier) not in seen:
-                    seen.add(id(earlier))
-                    in_finally, own = _is_under_finally(later, earlier), is_raised_by_program(later)
-                    if not (in_finally and own):
-                        in_finally, own = in_finally or link.under_finally, own or link.by_program
-                        links.append(_Link(earlier, under_finally=in_finally, by_program=own))
-    return None
+def _chain(error: BaseException, token: CancellationToken) -> list[BaseException]:
+    """A stop of `token`, and the errors that lead from it to `error`. Empty if there is none."""
+    found, later_than = [error], {id(error): error}
+    for each in found:
+        if isinstance(each, Cancelled) and without_stops(each, token) is None:
+            chain: list[BaseException] = [each]
+            while chain[-1] is not error:
+                chain.append(later_than[id(chain[-1])])
+            return chain
+        if errors_in(each) is not None and not _is_raised_by_stopcard(each):
+            for earlier in (each.__cause__, each.__context__):
+                if earlier is not None and id(earlier) not in later_than:
+                    later_than[id(earlier)] = each
+                    found.append(earlier)
+    return []
 
 
-def _is_excused(link: _Link, stop: Cancelled) -> bool:
-    if isinstance(stop, Interrupted):
-        return not link.under_finally or has_broken_connection(stop)
-    return has_broken_connection(stop) and not link.by_program
+def _failed_cleanups(chain: list[BaseException]) -> list[BaseException]:
+    return [
+        later
+        for earlier, later in pairwise(chain)
+        if _is_under_finally(later, earlier) or _is_under_finally(later, chain[0])
+    ]
 
 
 def _is_under_finally(error: BaseException, earlier: BaseException) -> bool:
