@@ -22,7 +22,7 @@ import h2.connection
 import h2.events
 import trustme
 
-from stopcard.patching._stdlib.streams import shut_down
+from stopcard.patching._stdlib.connections import shut_down
 from tests.systems import WINDOWS
 
 PATIENCE = 20

@@ -14,7 +14,6 @@ from time import sleep as imported_early
 import pytest
 
 from stopcard import CancellationSource, Cancelled, DeadlineBudget, scope, shield
-from stopcard.patching._stdlib import selectors as _selectors
 from tests.patching import soak
 from tests.patching.calls import (
     LONG,
@@ -199,14 +198,6 @@ def test_select_is_stopped_and_otherwise_gives_what_is_ready(pair):
         assert select.select([pair[0]], [], [], 0.001) == ([], [], [])
     ready = ready_once_it_waits(pair, lambda: select.select(iter([pair[0]]), [], [], LONG))
     assert ready == ([pair[0]], [], [])
-
-
-def test_select_is_stopped_in_a_process_with_more_descriptors_than_it_takes(pair, monkeypatch):
-    monkeypatch.setattr(_selectors, "_FD_SETSIZE", 0)
-    with pytest.raises(Cancelled), scope(CancellationSource(timeout=0.02).token):
-        select.select([pair[0]], [], [])
-    with scope(CancellationSource().token):
-        assert select.select([pair[0]], [], [], 0.001) == ([], [], [])
 
 
 @pytest.mark.parametrize("name", SELECTORS)

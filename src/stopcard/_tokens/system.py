@@ -3,11 +3,12 @@
 import _thread
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import BuiltinImporter, ModuleSpec
 from importlib.util import module_from_spec
+from typing import Any
 
-from .durations import MILLISECOND, block_seconds
+from .durations import MILLISECOND, SECOND, block_seconds
 
 # A second copy of the module has functions of its own, which freezegun and mocks do not know.
 _time = module_from_spec(ModuleSpec("time", BuiltinImporter))  # type: ignore[arg-type]
@@ -28,6 +29,9 @@ On Windows no signal wakes it. Elsewhere nearly all do, but not one that comes j
 blocks, or that the system gives to another thread.
 """
 
+LONGEST_SLEEP = 2**63 // SECOND
+"""The most seconds that `time.sleep` takes. A lock's longest wait is only 49 days on Windows."""
+
 _last_stamp = 0
 
 
@@ -41,6 +45,36 @@ stamp_ns = _later_stamp if _WINDOWS else monotonic_ns
 """The system's time, for putting events in order: also those within one tick."""
 
 
+def waits(timeout: Any, longest: float = _thread.TIMEOUT_MAX) -> bool:
+    """Whether a call with this timeout may wait. The call has its own error for a bad timeout."""
+    try:
+        return timeout is None or bool(0 < timeout <= longest)
+    except TypeError:
+        return False
+
+
+class Countdown:
+    """A timeout in real seconds, which several waits share. A timeout of None never ends."""
+
+    __slots__ = ("_end",)
+
+    def __init__(self, timeout: float | None) -> None:
+        self._end = None if timeout is None else monotonic_ns() / SECOND + float(timeout)
+
+    def left(self) -> float | None:
+        return None if self._end is None else max(0, self._end - monotonic_ns() / SECOND)
+
+    def at_most(self, seconds: float) -> float:
+        left = self.left()
+        return seconds if left is None else min(left, seconds)
+
+    def slices(self, longest: float) -> Iterator[float]:
+        """Timeouts for one wait after another, until the time is up. There is always a first."""
+        yield self.at_most(longest)
+        while seconds := self.at_most(longest):
+            yield seconds
+
+
 def holds_up_signals(lock: object) -> bool:
     """Whether a wait for `lock` on this thread could keep a signal from being handled."""
     return type(lock) is _thread.LockType and _thread.get_ident() == threading.main_thread().ident
@@ -48,12 +82,10 @@ def holds_up_signals(lock: object) -> bool:
 
 def acquire_in_slices(lock: _thread.LockType, ns: int | None) -> bool:
     """Wait at most `ns` for `lock`, and let signals be handled between the slices."""
-    end = None if ns is None else monotonic_ns() + ns
-    left = SIGNAL_SLICE if ns is None else ns
-    while not lock.acquire(True, block_seconds(min(left, SIGNAL_SLICE))):
-        if end is not None and (left := end - monotonic_ns()) <= 0:
-            return False
-    return True
+    for seconds in Countdown(None if ns is None else ns / SECOND).slices(SIGNAL_SLICE / SECOND):
+        if lock.acquire(True, seconds):
+            return True
+    return False
 
 
 class Bell:

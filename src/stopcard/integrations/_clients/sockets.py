@@ -8,8 +8,8 @@ from typing import Any
 from stopcard import NEVER, current_token
 
 from ...patching._calls import Calls
-from ...patching._stdlib import abandoned as lookups
-from ...patching._stdlib import connecting, streams
+from ...patching._stdlib import connecting, lookups
+from ...patching._stdlib import connections as streams
 
 
 def aborting(fileno: Callable[[], int]) -> AbstractContextManager[None]:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from ..._tokens.errors import broke_connection
+from ..._tokens.system import waits
 from ..._tokens.token import Cancelled
 from .._calls import Calls
 from .._install import Function, Patch
@@ -18,7 +19,6 @@ from .._stdlib import subprocess as _subprocess
 from .._stdlib.connections import abort_receive, abort_send, broken, cut_short, note_accepted
 from .._stdlib.selectors import stoppable_select
 from .._stdlib.sockets import closing_on_a_stop
-from .._stdlib.timeouts import waits
 from .._stoppable import stoppable
 
 

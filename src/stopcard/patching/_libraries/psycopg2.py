@@ -3,7 +3,7 @@
 from typing import Any
 
 from .._install import Patch
-from .._stdlib.abandoned import look_up
+from .._stdlib.lookups import look_up
 from .._stoppable import stoppable
 
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from ..._tokens.token import Cancelled
 from .._calls import Calls
-from .abandoned import is_name, look_up
-from .readiness import Doorbell, wait_until_ready
+from .lookups import is_name, look_up
+from .readiness import wait_until_ready
+from .threads import Waiter
 
 _IN_PROGRESS = errno.EWOULDBLOCK if os.name == "nt" else errno.EINPROGRESS
 _RETRY = 0.005
@@ -63,8 +64,7 @@ def _connect(
         finally:
             sock.settimeout(timeout)
         # A Unix socket's backlog is full, and nothing tells when it has room again.
-        with Doorbell(calls) as idle:
-            wait_until_ready(calls, idle.fileno(), _RETRY)
+        Waiter().wait(calls, _RETRY)
     if not wait_until_ready(calls, sock.fileno(), timeout, writing=True):
         raise TimeoutError("timed out")
     if code := sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):

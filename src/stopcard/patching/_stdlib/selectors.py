@@ -1,18 +1,19 @@
-"""`select.select` and `selectors`. `SelectSelector` goes through the first."""
+"""`select.select`, `select.poll` and `selectors`. `SelectSelector` goes through the first."""
 
-import os
+import select
 import selectors
 import sys
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
+from ..._tokens.system import waits
 from .._calls import Calls
 from .._install import Function, Patch
 from .._stoppable import stoppable
-from .readiness import Doorbell
-from .timeouts import Countdown, waits
+from .readiness import Events, wait_in_slices
 
-_FD_SETSIZE = 512 if os.name == "nt" else 1024
-_SLICE = 0.01
+_LONGEST_POLL = 2**31 - 1  # milliseconds
 
 
 def stoppable_select(timeout: object) -> Calls | None:
@@ -27,50 +28,90 @@ def stoppable_select(timeout: object) -> Calls | None:
 
 
 def _select(original: Function) -> Function:
-    def select(readers: Any, writers: Any, others: Any, timeout: Any = None, /) -> Any:
+    def sliced(readers: Any, writers: Any, others: Any, timeout: Any = None, /) -> Any:
         if (calls := stoppable_select(timeout)) is None:
             return original(readers, writers, others, timeout)
-        calls.check()
-        readers, writers, others = _kept(readers), _kept(writers), _kept(others)
-        if any(ready := original(readers, writers, others, 0)):
-            return ready
-        with Doorbell(calls) as bell:
-            if (len(readers) if os.name == "nt" else bell.fileno()) < _FD_SETSIZE:
-                return bell.during(original, [*readers, bell], writers, others, timeout)
-        countdown = Countdown(timeout)  # `select` has no room for the bell
-        while not any(ready) and countdown.left() != 0:
-            calls.check()
-            ready = original(readers, writers, others, countdown.at_most(_SLICE))
-        return ready
+        lists = [list(x) if isinstance(x, Iterable) else x for x in (readers, writers, others)]
 
-    return select
+        def wait(seconds: float) -> Any:
+            return ready if any(ready := original(*lists, seconds)) else None
+
+        return wait_in_slices(calls, wait, timeout, partial(_events_of, *lists)) or ([], [], [])
+
+    return sliced
 
 
-def _kept(files: Any) -> Any:
-    """`files`, in a form that can be gone through twice."""
-    return list(files) if hasattr(files, "__next__") else files
+def _events_of(*lists: Iterable[Any]) -> Events:
+    """For the three lists that `select.select` takes."""
+    events: Events = {}
+    for files, flag in zip(lists, (select.POLLIN, select.POLLOUT, select.POLLPRI), strict=False):
+        for descriptor in map(_descriptor_of, files):
+            events[descriptor] = events.get(descriptor, 0) | flag
+    return events
+
+
+def _descriptor_of(file: Any) -> int:
+    descriptor: int = file if isinstance(file, int) else file.fileno()
+    if descriptor < 0:
+        raise ValueError("the file is closed")
+    return descriptor
 
 
 def _selector_select(original: Function) -> Function:
-    def select(selector: Any, timeout: Any = None) -> Any:
+    def sliced(selector: Any, timeout: Any = None) -> Any:
         if (calls := stoppable_select(timeout)) is None:
             return original(selector, timeout)
-        calls.check()
-        if ready := original(selector, 0):
-            return ready
-        with Doorbell(calls) as bell:
-            selector.register(bell, selectors.EVENT_READ)
-            try:
-                return bell.during(original, selector, timeout)
-            finally:
-                if selector.get_map() is not None:  # else another thread has closed it
-                    selector.unregister(bell)
+        return wait_in_slices(
+            calls, partial(original, selector), timeout, partial(_events_in, selector)
+        )
 
-    return select
+    return sliced
+
+
+def _events_in(selector: Any) -> Events:
+    if hasattr(selector, "fileno"):  # which is ready when any of its files is
+        return _events_of([selector])
+    keys = list((selector.get_map() or {}).values())
+    kinds = selectors.EVENT_READ, selectors.EVENT_WRITE
+    return _events_of(*([key.fd for key in keys if key.events & kind] for kind in kinds))
+
+
+class _Poll:
+    """Stands in for the result of `select.poll()`, whose class takes no patch and no subclass."""
+
+    def __init__(self, make_poll: Function) -> None:
+        self._poll = make_poll()
+        self._events: Events = {}
+
+    def register(self, file: Any, flags: int = 7, /) -> None:  # POLLIN | POLLPRI | POLLOUT
+        self._poll.register(file, flags)
+        self._events[_descriptor_of(file)] = flags
+
+    def modify(self, file: Any, flags: int, /) -> None:
+        self._poll.modify(file, flags)
+        self._events[_descriptor_of(file)] = flags
+
+    def unregister(self, file: Any, /) -> None:
+        self._poll.unregister(file)
+        self._events.pop(_descriptor_of(file), None)
+
+    def poll(self, milliseconds: Any = None, /) -> Any:
+        for_ever = milliseconds is None or (
+            isinstance(milliseconds, int | float) and -_LONGEST_POLL <= milliseconds < 0
+        )
+        if for_ever or waits(milliseconds, _LONGEST_POLL):
+            timeout = None if for_ever else milliseconds / 1000
+            if calls := stoppable_select(timeout):
+                return wait_in_slices(calls, self._wait, timeout, self._events.copy)
+        return self._poll.poll(milliseconds)
+
+    def _wait(self, seconds: float) -> Any:
+        return self._poll.poll(seconds * 1000)
 
 
 PATCHES = [
     Patch("select:select", _select),
+    Patch("select:poll", lambda original: partial(_Poll, original), optional=True),
     *(
         Patch(f"selectors:{name}.select", _selector_select)
         for name in ("PollSelector", "EpollSelector", "DevpollSelector", "KqueueSelector")

@@ -4,10 +4,10 @@ from _thread import TIMEOUT_MAX
 from inspect import isbuiltin, unwrap
 from typing import Any
 
+from ..._tokens.system import LONGEST_SLEEP, waits
 from .._install import Function, Patch
 from .._stoppable import stoppable
-from .timeouts import LONGEST_SLEEP, waits
-from .waiter import Waiter
+from .threads import Waiter
 
 
 def _sleep(original: Function) -> Function:

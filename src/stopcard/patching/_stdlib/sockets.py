@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from ..._tokens.errors import broke_connection
+from ..._tokens.system import Countdown
 from ..._tokens.token import Cancelled
 from .._calls import Calls
 from .._install import Function, Patch
@@ -18,7 +19,6 @@ from .._stoppable import stoppable
 from .connecting import connect
 from .connections import abort_receive, abort_send, broken, cut_short, note_accepted
 from .readiness import is_ready, wait_until_ready
-from .timeouts import Countdown
 
 _SHUTDOWN_ENDS_A_RECEIVE = os.name != "nt"
 _DONT_WAIT = getattr(socket, "MSG_DONTWAIT", 0)

@@ -9,13 +9,13 @@ from typing import Any
 
 from ..._blocks.current import current_token
 from ..._blocks.shield import shield
+from ..._tokens.system import Countdown, waits
 from ..._tokens.token import NEVER, Cancelled
 from .._calls import Calls
 from .._install import Function, Patch
 from .._stoppable import stoppable
-from .abandoned import look_up
+from .lookups import look_up
 from .readiness import wait_until_ready
-from .timeouts import Countdown, waits
 
 _SLICE = 0.01
 _LONGEST = 24 * 86400  # the most that `poll` takes

@@ -1,16 +1,52 @@
 """`Condition`, on which events, queues, semaphores and futures wait, and `Thread.join`."""
 
+import sys
 from contextlib import suppress
+from importlib import import_module
 from threading import Thread
 from typing import Any
 
-from .._calls import Calls
+from ..._tokens.system import acquire_in_slices, holds_up_signals, waits
+from .._calls import Calls, release
 from .._install import Function, Patch, install
 from .._stoppable import stoppable
-from .timeouts import Countdown, waits
-from .waiter import Waiter
+from .readiness import wait_in_slices
 
-_SLICE = 0.01
+
+class Waiter:
+    """Used once. It can stand among the locks that wait for a `Condition`."""
+
+    __slots__ = ("_lock", "released")
+
+    def __init__(self) -> None:
+        # The lock that `Condition.wait` would take, which gevent and virtual time replace.
+        # ddtrace has `threading` imported afresh.
+        self._lock = (sys.modules.get("threading") or import_module("threading"))._allocate_lock()
+        self._lock.acquire()
+        self.released = False
+
+    def release(self) -> None:
+        self.released = True
+        release(self._lock)
+
+    def block(self, calls: Calls, timeout: float | None) -> bool:
+        """Wait for `release`, a stop or `timeout`, and return whether there was a stop."""
+        caller = sys._getframe(1)
+        try:
+            if calls.begin(caller, release, self._lock):
+                if holds_up_signals(self._lock):
+                    acquire_in_slices(self._lock, None if timeout is None else round(timeout * 1e9))
+                else:
+                    self._lock.acquire(True, -1 if timeout is None else timeout)
+        finally:
+            stopped = calls.end(caller)
+        return stopped
+
+    def wait(self, calls: Calls, timeout: float | None) -> bool:
+        """Wait for `release`, and return False after `timeout`. Raises `Cancelled` on a stop."""
+        if self.block(calls, timeout) and not self.released:
+            raise calls.stop()
+        return self.released
 
 
 def _wait(original: Function) -> Function:
@@ -43,10 +79,7 @@ def _join(original: Function) -> Function:
         if not waits(timeout) or (calls := stoppable()) is None or not _can_wait_for(thread):
             return original(thread, timeout)
         if thread is _home(thread)["main_thread"]():  # which does not announce its end
-            countdown = Countdown(timeout)
-            while thread.is_alive() and countdown.left() != 0:
-                calls.check()
-                original(thread, countdown.at_most(_SLICE))
+            wait_in_slices(calls, lambda s: original(thread, s) or not thread.is_alive(), timeout)
         elif _wait_for_end(calls, thread, timeout):
             original(thread, timeout)  # for its last few steps
         return None

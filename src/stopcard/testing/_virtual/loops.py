@@ -10,8 +10,8 @@ from typing import Any
 from weakref import WeakSet
 
 from ..._tokens.durations import SECOND
+from ..._tokens.system import LONGEST_SLEEP
 from ...patching._install import Patch
-from ...patching._stdlib.timeouts import LONGEST_SLEEP
 from .world import Inhabitant, LoopNap, own
 
 _LOOP = "asyncio.base_events:BaseEventLoop"

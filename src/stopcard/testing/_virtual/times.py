@@ -9,8 +9,8 @@ from importlib import import_module
 from inspect import unwrap
 from typing import Any
 
+from ..._tokens.system import LONGEST_SLEEP
 from ...patching._install import Patch
-from ...patching._stdlib.timeouts import LONGEST_SLEEP
 from .callers import virtual_caller
 from .readings import CLOCKS
 

@@ -18,7 +18,7 @@ from stopcard import SystemClock
 from ...._tokens.errors import broke_connection
 from ...._tokens.system import Bell
 from ..._calls import Calls
-from ..._stdlib.streams import shut_down
+from ..._stdlib.connections import shut_down
 from .errors import error_code
 from .postgres_cancel import Send
 from .postgres_drivers import RUNNING, Driver
