@@ -16,7 +16,7 @@ import stopcard
 from tests.programs import run_program
 
 # From the bottom up. "" is `stopcard/__init__.py`, which gathers the public names below it.
-LAYERS = ["_tokens", "_tasks", "_blocks", "_waits", "_workflows", ""]
+LAYERS = ["_tokens", "_tasks", "_blocks", "_waits", "_workflows", "_django_threads", ""]
 LAYERS += ["patching", "integrations", "testing"]
 
 

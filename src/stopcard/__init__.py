@@ -6,6 +6,7 @@ been called, ordinary blocking calls. Other work stops at a `check()`. No thread
 Underneath, a `CancellationSource` asks for a stop, and its `CancellationToken` carries the request.
 Each block makes a token current. A stop travels up as `Cancelled`, to the block that owns it. That
 raises `DeadlineExceeded` if its own limit ran out or, if it is a boundary, makes a `StopReport`.
+A blocking call that a limit ends raises `Interrupted`: a `Cancelled` that `except Exception` sees.
 
 A `DeadlineBudget` is such a boundary, with one allowance that its stages share:
 
@@ -16,6 +17,7 @@ A `DeadlineBudget` is such a boundary, with one allowance that its stages share:
             page = render(profile)
 """
 
+from . import _django_threads
 from ._blocks.current import check, current_token
 from ._blocks.scope import scope
 from ._blocks.shield import shield
@@ -39,6 +41,7 @@ from ._workflows.overruns import on_overrun
 from ._workflows.records import StageRecord
 from ._workflows.report import StopKind, StopReport
 from ._workflows.side_by_side import all_of, all_of_async, first_of, first_of_async
+from ._workflows.side_by_side import threads as _threads
 from ._workflows.stage import stage
 
 __version__ = "0.3.0"
@@ -82,6 +85,8 @@ __all__ = [
     "stage",
     "time_limit",
 ]
+
+_threads.at_thread_end.append(_django_threads.close_connections)
 
 for _name in __all__:  # for tracebacks, and so that a pickle does not depend on the layout inside
     if isinstance(_public := globals()[_name], type):

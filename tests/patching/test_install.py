@@ -10,7 +10,9 @@ from unittest import mock
 
 import pytest
 
-from stopcard.patching._install import Patch, install
+from stopcard.patching._catalog import every_patch
+from stopcard.patching._install import Library, Patch, install
+from tests.tasks import drive
 
 
 def adding(mark, target="library:greet", **options):
@@ -163,3 +165,87 @@ def test_a_missing_target_is_logged_and_the_rest_is_patched(library, caplog):
     with install([adding("!", "library:Gone.greet"), adding("!")]):
         assert library.greet() == "you!"
     assert "cannot patch library:Gone.greet" in caplog.text
+
+
+KINDS = """
+    class Client:
+        async def fetch(self): return "async"
+        def rows(self): return (yield "generator")
+        @classmethod
+        def make(cls): return cls.__name__
+        @staticmethod
+        def parse(): return "static"
+"""
+
+
+def test_a_stand_in_is_of_its_originals_kind(write):
+    write("kinds", KINDS)
+    client = importlib.import_module("kinds").Client
+    names, before = ["fetch", "rows", "make", "parse"], dict(vars(client))
+    patches = [Patch(f"kinds:Client.{name}", lambda f: lambda *args: f(*args)) for name in names]
+    with install(patches):
+        assert all(vars(client)[name] is not before[name] for name in names)
+        assert inspect.iscoroutinefunction(client.fetch) and drive(client().fetch()) == "async"
+        assert inspect.isgeneratorfunction(client.rows) and next(client().rows()) == "generator"
+        assert (type("Child", (client,), {})().make(), client().parse()) == ("Child", "static")
+    assert dict(vars(client)) == before
+
+
+DRIVER = """
+    __version__ = "2.10.1"
+
+    def greet(): return "you"
+
+    class Pool:
+        def __init__(self): self._idle = []
+        def take(self):
+            waiter = None
+"""
+
+
+def declared(*targets, oldest="2.9", needs=()):
+    library = Library("driver", oldest=oldest, otherwise="its calls will not stop", needs=needs)
+    return library.patches(*(adding("!", target) for target in ("driver:greet", *targets)))
+
+
+@pytest.mark.parametrize("imported", ["before", "after"])
+@pytest.mark.parametrize(
+    ("patches", "problem"),
+    [
+        (declared(needs=["driver:Pool._idle", "driver:Pool.take.waiter"]), None),
+        (declared(oldest="2.10.1"), None),
+        (declared(oldest="2.11"), "is older than 2.11"),
+        (declared("driver:Pool.give"), "has no driver:Pool.give"),
+        (declared(needs=["driver:Pool._busy"]), "has no driver:Pool._busy"),
+        (declared(needs=["driver:Pool.take.other"]), "has no driver:Pool.take.other"),
+    ],
+)
+def test_a_library_is_patched_whole_or_not_at_all(write, caplog, imported, patches, problem):
+    write("driver", DRIVER)
+    if imported == "before":
+        importlib.import_module("driver")
+    with install(patches), install(patches):
+        assert importlib.import_module("driver").greet() == ("you" if problem else "you!")
+    warning = f"driver 2.10.1 {problem}, so its calls will not stop"
+    assert caplog.messages == ([warning] if problem else [])
+
+
+@pytest.mark.parametrize("module", ["pool", "renamed"])
+def test_a_part_that_is_imported_later_or_never_counts_too(write, tmp_path, caplog, module):
+    (tmp_path / "driver").mkdir()
+    write("driver/__init__", DRIVER)
+    write("driver/pool", "")
+    try:
+        with install(declared(f"driver.{module}:take")):
+            driver = importlib.import_module("driver")
+            assert driver.greet() == ("you!" if module == "pool" else "you")
+            importlib.import_module("driver.pool")
+            assert (driver.greet(), len(caplog.messages)) == ("you", 1)
+    finally:
+        del sys.modules["driver"], sys.modules["driver.pool"]
+
+
+def test_every_patch_of_a_library_belongs_to_a_declaration():
+    targets = [each.target for each in every_patch() if each.library is None]
+    packages = {target.partition(":")[0].partition(".")[0] for target in targets}
+    assert packages - sys.stdlib_module_names == set()

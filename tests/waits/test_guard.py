@@ -3,6 +3,7 @@
 import itertools
 import math
 from contextlib import nullcontext
+from contextvars import copy_context
 
 import pytest
 
@@ -16,6 +17,7 @@ from stopcard import (
     guard,
     scope,
     shield,
+    sleep,
 )
 from tests.tasks import drive, either, everywhere, forever, in_task, soon, tick, undisturbed
 
@@ -219,3 +221,22 @@ def test_stop_does_not_close_a_file_that_belongs_to_the_caller(tmp_path):
             for _ in guard(file, source.token):
                 source.cancel()
         assert file.read() == "b\n"
+
+
+@pytest.mark.parametrize("token", [None, CancellationSource().token])
+def test_the_idle_limit_reaches_a_generator_that_keeps_its_first_context(auto_clock, token):
+    def words():
+        for word, pause in [("one", 0.9), ("two", 0.9), ("three", 0.9), ("late", 30)]:
+            sleep(pause)
+            yield word
+
+    def stream():
+        context, items = copy_context(), words()
+        while word := context.run(next, items, None):
+            yield word
+
+    seen = []
+    with pytest.raises(DeadlineExceeded, match="idle"):
+        for word in guard(stream(), token, idle=1):
+            seen.append(word)
+    assert (seen, auto_clock.elapsed) == (["one", "two", "three"], 3.7)

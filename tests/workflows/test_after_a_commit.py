@@ -65,7 +65,7 @@ def test_every_block_around_skips_its_exit_check(clock, block, boundary):
 
 @everywhere
 @pytest.mark.parametrize("stopper", ["deadline", "caller", "stage", "observe"])
-async def test_what_was_put_off_applies_again_grace_after_the_commit_ended(auto_clock, stopper):
+async def test_what_was_put_off_applies_again_after_the_commit_ended(auto_clock, stopper):
     caller = CancellationSource()
 
     async def work(_):
@@ -82,7 +82,8 @@ async def test_what_was_put_off_applies_again_grace_after_the_commit_ended(auto_
         budget = DeadlineBudget(1 if stopper == "deadline" else 60, caller=token)
         report = await either.run(budget, work)
     kind = {"caller": "caller-requested", "stage": "success"}.get(stopper, "deadline-requested")
-    assert (report.kind, report.elapsed, auto_clock.pending) == (kind, 8, 0)
+    ended = 3 + (1 if stopper == "caller" else 5)
+    assert (report.kind, report.elapsed, auto_clock.pending) == (kind, ended, 0)
 
 
 @pytest.mark.parametrize("stopper", ["deadline", "caller", "stage"])
@@ -293,3 +294,27 @@ def test_a_commit_takes_no_more_steps_for_those_before_it(inherit):
     with DeadlineBudget(60) as budget, stage("waiting", limit=30):
         early, late = (in_thread(steps_of_a_commit_after, n, inherit=inherit) for n in (3, 300))
     assert late < early + 300
+
+
+@everywhere
+@pytest.mark.parametrize("grace", [0.1, 30, None])
+async def test_a_stop_button_works_again_one_second_after_a_commit(auto_clock, grace):
+    button = CancellationSource()
+
+    async def work(_):
+        with commit("pay", grace=grace):
+            button.cancel()
+            await either.sleep(0.05)
+        await either.sleep(3600)
+
+    report = await either.run(DeadlineBudget(7200, caller=button.token), work)
+    assert (report.kind, report.elapsed) == ("caller-requested", 1.05)
+
+
+def test_a_series_of_commits_leaves_a_watched_token_no_more_links_than_one_does(clock):
+    with DeadlineBudget(3600) as budget, budget.token.register(print):
+        pay(clock)
+        links = len(budget.token._watch.links)
+        for _ in range(50):
+            pay(clock)
+        assert len(budget.token._watch.links) == links

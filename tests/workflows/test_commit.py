@@ -63,14 +63,11 @@ async def test_commit_checks_on_entry(clock, kind):
 
 
 @everywhere
-async def test_within_its_grace_the_budget_and_the_stages_around_stop_nothing(clock):
-    caller = CancellationSource()
-
+async def test_within_its_grace_no_deadline_of_the_budget_or_the_stages_around_stops_work(clock):
     async def workflow(budget):
         with budget.stage("around", limit=0.5) as around:
             with budget.commit("pay", grace=60) as token:
                 assert current_token() is token and token.remaining == 60
-                caller.cancel()
                 clock.advance(10)
                 with budget.stage("inside"):
                     clock.advance(10)
@@ -82,7 +79,7 @@ async def test_within_its_grace_the_budget_and_the_stages_around_stop_nothing(cl
         assert not around.requested and not budget.token.requested
         return "paid"
 
-    report = await either.run(DeadlineBudget(1, caller=caller.token), workflow)
+    report = await either.run(DeadlineBudget(1), workflow)
     assert (report.value, report.elapsed) == ("paid", 30)
     assert outcomes(report) == [
         (name, "completed") for name in ("around", "pay", "inside", "after")

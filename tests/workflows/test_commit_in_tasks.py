@@ -362,3 +362,52 @@ async def test_no_series_of_commits_in_a_child_holds_its_parents_stop_off(clock,
             await forever()
     assert ledger == WHOLE * 2
     await undisturbed()
+
+
+async def in_a_group(work):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(work())
+
+
+AWAITS_A_CHILD = {
+    "group": in_a_group,
+    "gather": lambda work: asyncio.gather(work(), return_exceptions=True),
+    "wait": lambda work: asyncio.wait([asyncio.create_task(work())]),
+    "task": lambda work: asyncio.create_task(work()),
+}
+
+
+@on_asyncio
+@pytest.mark.parametrize("await_child", AWAITS_A_CHILD.values(), ids=AWAITS_A_CHILD)
+@pytest.mark.parametrize("cancelled", ["every task", "every task, last first", "its own task"])
+async def test_a_commit_is_completed_only_if_its_child_was_left_alone(
+    await_child, cancelled, ledger, caplog
+):
+    async def charge():
+        await tick(20)
+        ledger.append("charged")
+
+    async def pay():
+        with budget, commit("charge", grace=60):
+            await await_child(charge)
+
+    budget, before = DeadlineBudget(60), asyncio.all_tasks()
+    task = asyncio.create_task(pay())
+    await tick(5)
+    children = [] if cancelled == "its own task" else asyncio.all_tasks() - before - {task}
+    for each in [task, *children][:: -1 if "last first" in cancelled else 1]:
+        each.cancel()
+    await asyncio.wait([task])
+    found = ledger, budget.report.commits[0].outcome, [each.levelname for each in caplog.records]
+    assert found == (([], "stopped", ["ERROR"]) if children else (["charged"], "completed", []))
+    assert budget.report.ok is not bool(children)
+
+
+@on_asyncio
+async def test_a_cancel_that_was_looked_up_earlier_cuts_a_commit_and_is_logged(ledger, caplog):
+    cancel = asyncio.current_task().cancel
+    with pytest.raises(asyncio.CancelledError), DeadlineBudget(60) as budget:
+        await transfer(ledger, lambda: soon(cancel))
+    asyncio.current_task().uncancel()
+    assert (ledger, budget.report.commits[0].outcome) == (["debit"], "stopped")
+    assert "commit 'transfer' was cut short" in caplog.text

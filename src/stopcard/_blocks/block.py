@@ -198,6 +198,11 @@ class Block:
         if ns_left(self.token) != 0:
             self._let_go()
 
+    def pass_on_to(self, block: Block) -> None:
+        """Have whoever still holds this block, which has ended, follow `block` in its place."""
+        if self not in block.chain():
+            self.outer, self.skipped = block, True
+
     def note_commit(self, commit: object) -> None:
         """A commit has begun inside the block, which therefore skips its exit check."""
         self.commit = commit
@@ -369,6 +374,8 @@ def note_interruption(stop: Interrupted) -> None:
         came_through = block.state is OPEN and request_of(block.token) is request_of(stop.token)
         if came_through and block.interruption is None:
             block.interruption = stop
+    if (interrupter := current_block().interrupter) is not None and interrupter.is_calling():
+        interrupter.note_interruption(stop.token)
 
 
 def mark_openings(mark: Callable[[], object] | None, *, everywhere: bool) -> None:

@@ -9,8 +9,8 @@ from contextlib import suppress
 from contextvars import Context
 from functools import partial
 
-from .._tokens.durations import block_seconds
-from .._tokens.token import Cancelled
+from .._tokens.durations import SECOND, block_seconds
+from .._tokens.token import CancellationToken, Cancelled
 from .asyncio_cancels import (
     OURS,
     anyio_will_cancel_again,
@@ -20,14 +20,16 @@ from .asyncio_cancels import (
     hidden_cancellation,
     take_back_leaked_cancels,
 )
-from .asyncio_deferral import defer_cancellation
+from .asyncio_deferral import defer_cancellation, has_lost_a_child
 from .asyncio_order import number_of, take_task_number
+from .awaits import holds_an_exception
 from .interrupter import ARMED, Interrupter
 from .loop import Loop
 
 __all__ = ["AsyncioLoop", "running"]
 
 _GROUPS_REPEAT = sys.version_info >= (3, 13)  # a cancel that they drop
+_LOOKS = 100  # at a task that handles an `Interrupted`, during cleanup's second
 
 
 class AsyncioInterrupter(Interrupter):
@@ -61,6 +63,15 @@ class AsyncioInterrupter(Interrupter):
 
     def defer_cancellation(self, is_inside: Callable[[], bool]) -> Callable[[], object]:
         return defer_cancellation(self.task, is_inside)
+
+    def cancellation_that_cut(self) -> BaseException | None:
+        return CancelledError() if has_lost_a_child(self.task) else None
+
+    def note_interruption(self, token: CancellationToken) -> None:
+        # It serves as the interrupt while it is being handled, so that cleanup can await.
+        self.note_stop(token)
+        if requested := self._innermost()._requested():
+            self.loop.call_soon(partial(_interrupt_once_handled, requested[-1], _LOOKS))
 
     def _open(self) -> None:
         self._cancels_before = self.task.cancelling()
@@ -104,6 +115,16 @@ class AsyncioInterrupter(Interrupter):
         if not waiter.cancelled() and isinstance(stop := waiter.exception(), Cancelled):
             self.note_stop(stop.token)
         return True
+
+
+def _interrupt_once_handled(interrupter: Interrupter, looks: int) -> None:
+    if (task := interrupter.task) is None:
+        return
+    if looks and holds_an_exception(task.get_coro()):
+        look_again = partial(_interrupt_once_handled, interrupter, looks - 1)
+        interrupter.loop.call_later(SECOND // _LOOKS, look_again)
+    else:
+        interrupter.interrupt_again()
 
 
 class AsyncioLoop(Loop):

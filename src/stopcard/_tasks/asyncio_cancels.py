@@ -1,11 +1,13 @@
 """Whose cancellation it is, where `Task.cancelling()` alone gives the wrong answer.
 
-Every read of asyncio's private state is here. It holds for CPython 3.11 to 3.15, and each read has
-a default, since third-party tasks may lack the attribute.
+These are the core's reads of asyncio's private state. They hold for CPython 3.11 to 3.15, and each
+has a default, since third-party tasks may lack the attribute.
 """
 
+import gc
 import sys
 from asyncio import CancelledError, Future, Task, TaskGroup
+from contextvars import Context
 from traceback import walk_tb
 from types import FrameType
 
@@ -17,6 +19,13 @@ OURS = "interrupted by stopcard"
 
 def awaited_future(task: Task[object]) -> Future[object] | None:
     return getattr(task, "_fut_waiter", None)
+
+
+def context_of(task: Task[object]) -> Context:
+    if sys.version_info >= (3, 12):
+        return task.get_context()
+    held = gc.get_referents(task)  # the task's own comes before those of its callbacks
+    return next((each for each in held if type(each) is Context), Context())
 
 
 def hidden_cancellation(error: BaseException, token: CancellationToken) -> CancelledError | None:

@@ -6,15 +6,30 @@ work, and nothing public tells where one was opened, so from the first commit on
 """
 
 import sys
-from asyncio import CancelledError, Task, TaskGroup, Timeout, current_task
+from asyncio import (
+    AbstractEventLoop,
+    CancelledError,
+    Task,
+    TaskGroup,
+    Timeout,
+    all_tasks,
+    current_task,
+)
 from collections.abc import Callable
 from contextlib import ExitStack
+from contextvars import Context, ContextVar
 from functools import cache, wraps
 from types import FrameType
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
-from .asyncio_cancels import anyio_is_cancelling, is_anyio_scope_of, is_block_of, must_cancel
+from .asyncio_cancels import (
+    anyio_is_cancelling,
+    context_of,
+    is_anyio_scope_of,
+    is_block_of,
+    must_cancel,
+)
 
 
 def defer_cancellation(task: Task[Any], is_inside: Callable[[], bool]) -> Callable[[], object]:
@@ -32,6 +47,12 @@ def defer_cancellation(task: Task[Any], is_inside: Callable[[], bool]) -> Callab
         deferral.begin(is_inside)
         ending.callback(deferral.end)
         return ending.pop_all().close
+
+
+def has_lost_a_child(task: Task[Any]) -> bool:
+    """Whether whoever cancelled `task` during its commit has cancelled a task inside it too."""
+    deferral = _deferral_of(task)
+    return deferral is not None and deferral.has_lost_a_child
 
 
 def _deferral_of(task: Task[Any] | None) -> "_Deferral | None":
@@ -63,6 +84,7 @@ class _Deferral:
         self._task = task
         self._commits: list[Callable[[], bool]] = []  # the `is_inside` of each, outermost first
         self._depths: WeakKeyDictionary[Timeout | TaskGroup, int] = WeakKeyDictionary()
+        self.has_lost_a_child = False
         self._kept: list[_Cancel] = []
         self._due: list[_Cancel] = []  # to be made once the task suspends
 
@@ -70,6 +92,9 @@ class _Deferral:
         return bool(self._due)
 
     def begin(self, is_inside: Callable[[], bool]) -> None:
+        if not self._commits:
+            self.has_lost_a_child, self._around = False, _deferrals.get()
+            _deferrals.set((*self._around, self))
         self._commits.append(is_inside)
         task: Any = self._task
         task.cancel, task.uncancel = self.cancel, self.uncancel
@@ -81,6 +106,8 @@ class _Deferral:
         from_block = is_block_of(task, caller)
         if from_block or all(each.from_block for each in self._kept):  # a parent may keep at it
             self._kept.append(_Cancel(msg, depth, from_block))
+            if not from_block:
+                _look_for_lost_children(task.get_loop())
         return True
 
     def uncancel(self) -> int:
@@ -89,11 +116,17 @@ class _Deferral:
         self._due.pop()
         return self._task.cancelling() + len(self._due)
 
+    def note_cancelled(self, task: Task[Any]) -> None:
+        if task is not self._task and not all(each.from_block for each in self._kept):
+            self.has_lost_a_child = True
+
     def note_entry(self, block: Timeout | TaskGroup) -> None:
         self._depths[block] = len(self._commits)
 
     def end(self) -> None:
         self._commits.pop()
+        if not self._commits:
+            _deferrals.set(self._around)
         kept, self._kept = self._kept, []
         for each in kept:
             if each.depth < len(self._commits):
@@ -127,3 +160,26 @@ class _Deferral:
             type(self._task).cancel(self._task, each.message)
         if not self._commits and self._task.cancel == self.cancel:
             del self._task.cancel, self._task.uncancel
+
+
+_deferrals: ContextVar[tuple[_Deferral, ...]] = ContextVar("stopcard.deferrals", default=())
+_looking: WeakSet[AbstractEventLoop] = WeakSet()
+
+
+def _look_for_lost_children(loop: AbstractEventLoop) -> None:
+    """Whoever cancels every task reaches a commit's children, whose group then ends in silence.
+
+    One look serves all the commits that are cancelled in a turn of the loop. It comes before any of
+    them can end, since a child's end takes one turn more to reach its parent.
+    """
+
+    def look(tasks: set[Task[Any]]) -> None:
+        _looking.discard(loop)
+        for task in tasks:
+            if task.cancelling():
+                for deferral in context_of(task).get(_deferrals, ()):
+                    deferral.note_cancelled(task)
+
+    if loop not in _looking and not loop.is_closed():
+        _looking.add(loop)
+        loop.call_soon(look, all_tasks(loop), context=Context())

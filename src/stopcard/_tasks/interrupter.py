@@ -42,7 +42,8 @@ class Interrupter:
 
     # Most never change these.
     wait: Any = None  # the stopcard wait that the task is in, if this is the innermost
-    put_off: Callable[[Interrupter], bool] | None = None  # its owner's: True to `deliver` later
+    # Set by the middleware. If it returns True, do not cancel the task until the next `deliver`.
+    put_off: Callable[[Interrupter], bool] | None = None
     _inner: Interrupter | None = None
     _timer: TimerHandle | None = None
 
@@ -153,6 +154,9 @@ class Interrupter:
             if any(request_of(each.token) is request for each in requested):
                 _switch(requested, ARMED, FIRED)
 
+    def note_interruption(self, token: CancellationToken) -> None:
+        """An `Interrupted` is being raised in the task, which may well swallow it."""
+
     def interrupt_again(self) -> None:
         _switch(self._innermost()._requested(), FIRED, ARMED)
         self.recheck()
@@ -218,11 +222,11 @@ class Interrupter:
     # What each framework provides.
 
     def can_stand_in(self) -> bool:
-        """Whether one that the caller made now, for the same token, could as well be made later."""
+        """Whether an interrupter inside this one, for the same token, can wait to be made."""
         return False
 
     def take_over(self) -> None:
-        """Become what this one would be by now, had the one around not stood in for it."""
+        """Take over the cancel counts of the outer interrupter, which has stood in for this one."""
 
     def defer_cancellation(self, is_inside: Callable[[], bool]) -> Callable[[], object]:
         """Keep the framework's cancellation from outside until the function returned is called.
@@ -231,6 +235,10 @@ class Interrupter:
         cancellation if one is due already, or a series of commits could keep it off for ever.
         """
         raise NotImplementedError
+
+    def cancellation_that_cut(self) -> BaseException | None:
+        """For a commit's exit: the framework's error, if a cancellation has got at its tasks."""
+        return None
 
     def _open(self) -> None:
         raise NotImplementedError

@@ -66,6 +66,8 @@ def set_deadline(token: Node, due: int | None) -> None:
 
 def set_parents(token: Node, parents: tuple[Node, ...]) -> None:
     """Replace the parents of a token that the caller has just read as open."""
+    if parents == token._parents:
+        return  # a second link to the same tuple would never be dropped
     for parent in parents:
         parent._shared = True
     token._parents = parents

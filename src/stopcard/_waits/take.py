@@ -12,11 +12,13 @@ from .._tokens.wait import Wait
 
 
 class Take:
-    """Checks on entry but not on exit, so that a result which has arrived is kept."""
+    """A block that checks on entry but not on exit, so that a result which has arrived is kept."""
 
-    __slots__ = ("_block", "_given", "_idle", "_wait")
+    __slots__ = ("_block", "_first", "_given", "_idle", "_wait")
 
-    def __init__(self, token: CancellationToken, idle: int | None = None) -> None:
+    def __init__(self, token: CancellationToken, idle: int | None, first: list[Block]) -> None:
+        """`first` keeps the block of a stream's first item, for the later ones."""
+        self._first = first
         self._given = token
         self._idle = idle
 
@@ -27,7 +29,12 @@ class Take:
             outer, given = current_block(), self._given
             (base := joined(given, outer.token)).check()
             token = CancellationToken(() if base is NEVER else (base,), None, self._idle)
-            block = Block(LIMIT, token, outer, outer.boundary, () if given is NEVER else (given,))
+            kept = () if given is NEVER else (given,)
+            block = Block(LIMIT, token, outer, outer.boundary, kept, owner=Take)
+            if self._first:  # a generator may resume in a copy of the context that it began in
+                self._first[0].pass_on_to(block)
+            else:
+                self._first.append(block)
         self._block, self._wait = block, None
         if (interrupter := block.interrupter) and (clock := block.token.clock) is not SYSTEM:
             self._wait = Wait(block.token, clock, done=NEVER)  # only so that the clock can count it

@@ -29,7 +29,7 @@ from .._tokens.lowlevel import (
     request_of,
 )
 from .._tokens.token import NEVER, CancellationToken, Cancelled, require_token
-from .delay import Delay, Tokens
+from .delay import Delay, Parents, Tokens
 from .listeners import begin_tracing, call_each, listeners, tracers
 from .records import Entry
 from .report import SUCCESS, StopKind, StopReport
@@ -50,7 +50,7 @@ _RETURNED = (StopKind.CALLER_REQUESTED, StopKind.DEADLINE_REQUESTED, StopKind.BO
 class Boundary:
     """A block that keeps a journal of its stages and commits, and makes a report. Entered once."""
 
-    _role = "operation"  # what an error calls the function that it runs
+    _function_name = "operation"  # in the error for one of the wrong kind
 
     # Most boundaries never change these, and defaults cost nothing to set up.
     _caller = _deadline = NEVER
@@ -98,7 +98,7 @@ class Boundary:
         in_time = self._open(now)
         try:
             if in_time and type(value := operation(argument)) in NOT_RUN_YET:
-                require_finished(operation, value, self._role)
+                require_finished(operation, value, self._function_name)
         except BaseException as error:
             if not self._close(error):
                 raise
@@ -115,9 +115,9 @@ class Boundary:
             if in_time:
                 awaitable = operation(argument)
                 if type(awaitable) is not CoroutineType and not hasattr(awaitable, "__await__"):
-                    require_finished(operation, awaitable, self._role)
+                    require_finished(operation, awaitable, self._function_name)
                     raise TypeError(
-                        f"{self._role} must be async here, but it returned "
+                        f"{self._function_name} must be async here, but it returned "
                         f"{type(awaitable).__name__}: use the form of this call without _async"
                     )
                 value = await awaitable
@@ -158,8 +158,7 @@ class Boundary:
                 )
             self._around += (around,)
             if ns_left(token) != 0:
-                callers, both = self._parents()
-                changes.set_parents(token, callers + both)
+                changes.set_parents(token, self._parents().together())
         return made_in
 
     def _close(self, error: BaseException | None, value: object = None) -> bool:
@@ -271,13 +270,17 @@ class Boundary:
         return self._new_report(now, kind, None, reason, where, overrun / SECOND)
 
     def _observe(self, now: int) -> StopKind:
-        delay = self._delays and self._delays.get(self._token)
-        if delay and delay.holds() and any(ns_left(each) == 0 for each in self._around):
-            return StopKind.LINKED_REQUESTED  # the other two are put off
         expired = self._allowance is not None and now - self._started >= self._allowance
         # `now` was read a moment before the token was, so the token may know better.
         expired = expired or has_run_out(self._token) or ns_left(self._deadline) == 0
-        return _KINDS[ns_left(self._caller) == 0, expired]
+        called_off = ns_left(self._caller) == 0
+        delay = self._delays and self._delays.get(self._token)
+        if delay and any(ns_left(each) == 0 for each in self._around):
+            # The stop from further out must go on, and not pass for one that is put off.
+            return _KINDS[
+                called_off and not delay.holds_caller(), expired and not delay.holds_deadline()
+            ]
+        return _KINDS[called_off, expired]
 
     # For its stages and commits.
 
@@ -318,6 +321,6 @@ class Boundary:
         block = self._block
         return self._ended is None and (block is None or block.state is OPEN)
 
-    def _parents(self) -> tuple[Tokens, Tokens]:
-        given = (self._caller, self._deadline)
-        return tuple(each for each in given if each is not NEVER), self._around
+    def _parents(self) -> Parents:
+        callers = () if self._caller is NEVER else (self._caller,)
+        return Parents(callers, () if self._deadline is NEVER else (self._deadline,), self._around)

@@ -37,7 +37,7 @@ class DeadlineBudget(Boundary, AsyncWith):
     entered twice.
     """
 
-    _role = "workflow"
+    _function_name = "workflow"
 
     def __init__(
         self,
@@ -144,9 +144,7 @@ class DeadlineBudget(Boundary, AsyncWith):
     def commit(self, name: str = "commit", *, grace: Duration | None) -> Commit:
         """The point of no return: a block that, once begun, only `grace` or Ctrl-C can stop.
 
-        It checks on entry. The budget and the stages around then stop nothing until `grace` after
-        the block has ended, and a late result is a success. Raises `DeadlineExceeded` if the grace
-        stops the block, since its effect is then unknown.
+        It is `stopcard.commit`, for this budget even where another is the innermost.
         """
         return Commit(self, name, grace)
 

@@ -45,11 +45,11 @@ class CommitEntry(Entry):
         return explain_commit(self._name, self._outcome)
 
 
-class _Note:
-    """What a block's error says: its last commit, and the first few whose effect is unknown."""
+class _CommitNote:
+    """The commits that a block's error names: the last, and a few whose effect is unknown."""
 
     def __init__(self, earlier: object, last: CommitEntry) -> None:
-        before = earlier._entries if isinstance(earlier, _Note) else []
+        before = earlier._entries if isinstance(earlier, _CommitNote) else []
         unknown = [each for each in before if each._outcome not in ("completed", "failed")]
         self._entries: list[CommitEntry] = [*unknown[:4], last]
 
@@ -110,8 +110,13 @@ class Commit(AsyncWith):
         if block is None:
             raise RuntimeError("this commit is not open")
         with self._ending:
-            leaving = block.leave(error)
-            _end_on_record(self._own, self._entries, outcome_of(block, leaving))
+            cut = None if block.interrupter is None else block.interrupter.cancellation_that_cut()
+            leaving = block.leave(cut if error is None else error)
+            _end_on_record(self._own, self._entries, outcome := outcome_of(block, leaving))
+        if outcome == "stopped" and not isinstance(leaving, Cancelled | KeyboardInterrupt):
+            log.error(
+                "commit %r was cut short, so its effect is unknown", self._name, error=leaving
+            )
         if block.state is RAN_OUT:
             grace = (self._grace or 0) / SECOND
             problem = f"did not finish within its grace of {show(grace)}, so its effect is unknown"
@@ -176,7 +181,7 @@ def _put_on_record(
 ) -> dict[Boundary, CommitEntry]:
     """Tell the blocks `around` that a commit has begun, and give each boundary an entry for it."""
     for block in around:
-        block.note_commit(_Note(block.commit, own))
+        block.note_commit(_CommitNote(block.commit, own))
     entries = {}
     for boundary in _boundaries(around, budget):
         if boundary._ended is None:
@@ -209,7 +214,7 @@ def record_late_commit(name: str) -> None:
 
 
 class _Delays:
-    """Those of one commit. If it never begins, they end with no grace."""
+    """The delays of one commit. If the commit never begins, they end with no grace."""
 
     def __init__(self) -> None:
         self.grace: int | None = 0
@@ -229,7 +234,7 @@ _read: WeakKeyDictionary[Boundary, tuple[int, list[int]]] = WeakKeyDictionary()
 
 
 def _open_stages(budget: Boundary) -> list[Entry]:
-    """It reads on from last time, or a long series of commits would take quadratic time."""
+    """Reads the journal on from last time, or many commits would take quadratic time."""
     journal, (start, were_open) = budget._stages, _read.get(budget, (0, []))
     end = len(journal)
     are_open = [at for at in (*were_open, *range(start, end)) if journal[at]._block is not None]
@@ -262,8 +267,9 @@ def commit(name: str = "commit", *, grace: Duration | None) -> Commit:
         with commit("charge", grace=30):
             charge(card)
 
-    It checks on entry. The innermost budget or request then stops nothing until `grace` after the
-    block has ended, a late result is a success, and the framework's own cancellation waits for the
-    block. Raises `DeadlineExceeded` if the grace stops it, since its effect is then unknown.
+    It checks on entry. The deadline of the innermost budget or request is then put off until
+    `grace` after the block has ended, and its caller's cancel until one second after. A late result
+    is a success, and the framework's own cancellation waits for the block.
+    Raises `DeadlineExceeded` if the grace stops it, since its effect is then unknown.
     """
     return Commit(None, name, grace)

@@ -9,26 +9,23 @@
 import os
 import sys
 from _thread import RLock
-from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from types import FrameType
 from typing import Any, TypeVar
 from weakref import ref
 
 from .._tokens.clock import SYSTEM
-from .._tokens.durations import MILLISECOND, SECOND
+from .._tokens.durations import SECOND
 from .._tokens.errors import errors_in
-from .._tokens.lowlevel import clock_of, ns_left
+from .._tokens.lowlevel import ns_left
 from .._tokens.token import CancellationToken, Cancelled
 from .._tokens.watch import unwatch, watch
+from .._tokens.young import watch_soon
 from . import _cleanup
 from ._cleanup import Place, is_in_finalizer, is_never_stopped
 from ._stops import stop_for_call, stop_for_cleanup
 
 T = TypeVar("T")
-
-_WATCH_AFTER = 4 * MILLISECOND  # and so the most by which a cancel can be late
 
 
 class Calls:
@@ -55,10 +52,7 @@ class Calls:
         self._running: dict[FrameType, tuple[Callable[[Any], object], object, int]] = {}
         self._aborted: set[FrameType] = set()
         self._locks: dict[int, RLock] = {}  # by process, since a fork may leave one held
-        if (ns_left(token) or 0) > _WATCH_AFTER and clock_of(token) is SYSTEM:
-            _watch_soon(self)
-        else:
-            self._watch()
+        watch_soon(token, self)
 
     def stop(self) -> Cancelled:
         """The error for a call that was aborted. Ask once for each call, in its own thread."""
@@ -135,7 +129,7 @@ class Calls:
                     self._aborted.add(caller)
                     abort(target)
 
-    def _watch(self) -> None:
+    def begin_watching(self) -> None:
         watch(self.token, _Waker(self))
         if ns_left(self.token) == 0:
             self.wake()
@@ -164,34 +158,6 @@ class _Waker:
             unwatch(self._token, self)
 
 
-# To watch a token links it to its ancestors and starts their timers, which costs more than a quick
-# call does. Most blocks end within moments, so they share one timer, and only those that are still
-# open then are watched. A token without a deadline is watched at once, since it needs no thread.
-_unwatched: deque[ref[Calls]] = deque()
-_timer_is_set = False
-
-
-def _watch_soon(calls: Calls) -> None:
-    global _timer_is_set
-    _unwatched.append(ref(calls))
-    if not _timer_is_set:
-        try:
-            _timer_is_set = True
-            SYSTEM.call_at(SYSTEM.now_ns() + _WATCH_AFTER, _watch_those_left)
-        except BaseException:  # Ctrl-C
-            _timer_is_set = False
-            raise
-
-
-def _watch_those_left() -> None:
-    global _timer_is_set
-    _timer_is_set = False
-    with suppress(IndexError):
-        for _ in range(len(_unwatched)):  # a later one has set the timer again
-            if (calls := _unwatched.popleft()()) is not None:
-                calls._watch()
-
-
 def release(lock: Any) -> None:
     """The abort of a wait for a lock, which somebody else may have released already."""
     try:  # noqa: SIM105
@@ -201,8 +167,8 @@ def release(lock: Any) -> None:
 
 
 def _note_fork() -> None:
-    global _process, _timer_is_set
-    _process, _timer_is_set = os.getpid(), False
+    global _process
+    _process = os.getpid()
 
 
 _process = os.getpid()

@@ -18,7 +18,7 @@ _NO_SCOPE = nullcontext()
 
 
 class Call:
-    """Its `run` raises nothing. Afterwards it has `returned` a value, has an `error`, or neither.
+    """One function of a group. After `run` it has `returned` a value, has an `error`, or neither.
 
     A stop that reached it, or the end of its share, is no error: that is its `stop`. One that was
     seen only as the stage ended leaves the value too.
@@ -27,6 +27,7 @@ class Call:
     # Most calls never change these, and defaults cost nothing to set up.
     error: BaseException | None = None
     stop: BaseException | None = None
+    has_value = False  # also one that is not to be used
     late = False  # it ended after its share
     misused = False  # its function is of the wrong kind, which no other call can make up for
     _own_token = NEVER
@@ -41,7 +42,7 @@ class Call:
 
     @property
     def commit(self) -> object:
-        """The last that began in it, whose text says how it ended, or None."""
+        """The last commit that began in the call, whose text says how it ended, or None."""
         return self._block and self._block.commit
 
     def follow(self, token: CancellationToken) -> None:
@@ -54,7 +55,7 @@ class Call:
                 self._block = last_entered()
                 if type(value := self._function()) in NOT_RUN_YET:
                     self._require_finished(value)
-                self.value, self.returned = value, True
+                self._keep(value)
         except BaseException as error:
             self._note(error, share)
         finally:
@@ -66,7 +67,7 @@ class Call:
                 self._block = last_entered()
                 if type(awaitable := self._function()) is not CoroutineType:
                     self._require_awaitable(awaitable)
-                self.value, self.returned = await awaitable, True
+                self._keep(await awaitable)
         except BaseException as error:
             self._note(error, share)
         finally:
@@ -74,6 +75,11 @@ class Call:
 
     def never_ran(self, error: BaseException) -> None:
         self.error = error
+
+    def _keep(self, value: object) -> None:
+        self.value, self.has_value = value, True
+        # After an `Interrupted` that the function has swallowed, the value is only a fallback.
+        self.returned = self._block is not None and self._block.interruption is None
 
     def _require_finished(self, value: object) -> None:
         try:

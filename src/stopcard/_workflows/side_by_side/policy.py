@@ -18,6 +18,7 @@ from ..._tokens.lowlevel import ns_left
 from ..._tokens.source import CancellationSource
 from ..._tokens.token import NEVER, Cancelled
 from ..._tokens.wait import Wait
+from ..stage import log_wrapping_error
 from .call import Call
 from .following import Following
 from .losses import log_losses, name_some
@@ -40,6 +41,8 @@ class Group:
         self._closed = False  # no more calls will start
         self._ended: set[Call] = set()
         self._failed: list[Call] = []  # those whose error ends the group
+        self._used: list[Call] = []  # those whose values are in the outcome
+        self._taken: list[Call] = []  # see `take_results`
         self._wait: Wait | None = None
 
     # For the runner.
@@ -97,6 +100,13 @@ class Group:
             log_losses(self._title, self._calls, told=[first])
             raise first.error  # type: ignore[misc]
         return self._result()
+
+    def take_results(self, *, returning: bool) -> list[Call]:
+        """The calls whose values the caller does not get, once each."""
+        kept = {*self._taken, *(self._used if returning else ())}
+        found = [call for call in self._calls if call.has_value and call not in kept]
+        self._taken += found
+        return found
 
     # For each call's thread or task.
 
@@ -196,14 +206,16 @@ class AllOf(Group):
             self._fail(call)
 
     def _result(self) -> dict[str, Any]:
-        results = {call.name: call.value for call in self._calls if call.returned}
         strict = not self._optional
         unfinished = [call for call in self._calls if not call.returned or (strict and call.late)]
         if unfinished:
             if strict or ns_left(self._share.around) == 0:
                 self._raise_cut_short(unfinished)
             log_losses(self._title, unfinished)
-        return results
+            for call in unfinished:
+                log_wrapping_error(f"call {call.name!r} of {self._title}", call.stop)
+        self._used = [call for call in self._calls if call.returned]
+        return {call.name: call.value for call in self._used}
 
 
 class FirstOf(Group):
@@ -255,7 +267,8 @@ class FirstOf(Group):
 
     def _result(self) -> Any:
         if self._winners:
-            log_losses(self._title, self._calls, told=self._winners[:1])
+            self._used = self._winners[:1]
+            log_losses(self._title, self._calls, told=self._used)
             return self._winners[0].value
         if unfinished := [call for call in self._calls if call.error is None]:
             self._raise_cut_short(unfinished)

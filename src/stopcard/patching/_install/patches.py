@@ -97,7 +97,7 @@ def _refuse_misfits(patches: Iterable[Patch]) -> list[Patch]:
     withdrawn = []
     for library in {patch.library for patch in patches} - _refused:
         own = [patch for patch in _holders if patch.library is library]
-        if library is not None and not _modules_of(own).isdisjoint(_modules):
+        if library is not None and any(map(_is_imported, _modules_of(own))):
             targets = [patch.target for patch in own if not patch.optional]
             if not library.fits(targets, is_imported=_is_imported):
                 _refused.add(library)
@@ -119,7 +119,7 @@ def _update(changed: Iterable[Patch]) -> None:
     renamed: dict[int, object] = {}
     for target, patch in {patch.target: patch for patch in changed}.items():
         patches, site = in_force.get(target, []), _occupied.get(target)
-        if patches and patch.module in _modules:
+        if patches and _is_imported(patch.module):
             site = _site_for(patch)
         if site is None:
             continue
