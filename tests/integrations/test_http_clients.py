@@ -152,7 +152,7 @@ async def test_pool_of_two_still_works_after_ten_stops(connect, server):
 @on_each_client
 async def test_stop_between_two_events_closes_the_stream(connect, server):
     client, source, events = connect(size=1), CancellationSource(), []
-    async with client.stream(server.url + "/events?burst=50") as response:
+    async with client.stream(server.url + "/events?gap=60") as response:
         with pytest.raises(Cancelled), scope(source.token):
             await client.read(response, lambda event: (events.append(event), source.cancel()))
         server.wait_for_hang_ups()

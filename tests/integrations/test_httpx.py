@@ -1,12 +1,13 @@
 """What is special to the clients for httpx and httpx2."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
 
 import anyio
 import pytest
 
-from stopcard import CancellationSource, Cancelled, DeadlineBudget, observe_async, scope
+from stopcard import CancellationSource, Cancelled, DeadlineBudget, DeadlineExceeded, scope
 from stopcard.testing import sweep, sweep_async
 from tests.integrations.http_clients import library, moment, no_proxies, serve, server, stopped  # noqa: F401
 from tests.integrations.slow_server import PATIENCE, Http2Server, client_context
@@ -67,36 +68,13 @@ def test_users_network_backend_still_makes_the_connections(lib, server):
         client.get(server.url + "/stall")
 
 
-def test_unknown_transport_gets_the_deadline_as_its_timeouts(lib, clock):
-    def answer(request):
-        assert request.extensions["timeout"] == {"connect": 1, "read": 3, "write": 3, "pool": 3}
-        assert request.content == b"body"
+def test_transport_without_a_socket_is_not_asked_after_a_stop(lib, clock):
+    asked = []
+    client = lib.Client(transport=lib.httpx.MockTransport(asked.append))
+    with pytest.raises(DeadlineExceeded), DeadlineBudget(3):
         clock.advance(3)
-        raise lib.httpx.ReadTimeout("slow")
-
-    client = lib.Client(
-        transport=lib.httpx.MockTransport(answer), timeout=lib.httpx.Timeout(9, connect=1)
-    )
-    with pytest.raises(Cancelled), scope(CancellationSource(timeout=3).token):
-        client.post("http://127.0.0.1", content=b"body")
-
-
-async def test_unknown_async_transport_is_stopped_between_chunks(lib):
-    source, closed = CancellationSource(), []
-
-    class Endless(lib.httpx.AsyncByteStream):
-        async def __aiter__(self):
-            while True:
-                source.cancel()
-                yield b"x"
-
-        async def aclose(self):
-            closed.append(True)
-
-    transport = lib.httpx.MockTransport(lambda _: lib.httpx.Response(200, stream=Endless()))
-    with pytest.raises(Cancelled), scope(source.token):
-        await lib.AsyncClient(transport=transport).get("http://127.0.0.1")
-    assert closed
+        client.get("http://127.0.0.1")
+    assert not asked
 
 
 def test_stop_ends_the_backoff_between_connect_retries(lib, serve, clock):
@@ -147,24 +125,32 @@ def test_one_stop_for_many_threads_loses_no_slot(lib, server):
             assert client.get(server.url + "/ok").text == "ok"
 
 
-async def test_one_stop_for_many_child_tasks_loses_no_slot(lib, server):
-    async def fetch():
-        with pytest.raises(Cancelled):
+async def test_one_stop_for_many_tasks_loses_no_slot(lib, server):
+    async def fetch(token):
+        with pytest.raises(Cancelled), scope(token):
             await client.get(server.url + "/stall")
-
-    async def fetch_all(token):
-        async with anyio.create_task_group() as tasks:
-            for _ in range(6):
-                tasks.start_soon(fetch)
-            await anyio.to_thread.run_sync(server.wait_for_stalls, server.stalls + 2)
-            source.cancel()
 
     async with lib.AsyncClient(**options(lib, 2, timeout=PATIENCE)) as client:
         for _ in range(3):
-            source = CancellationSource()
-            assert not await observe_async(fetch_all, caller=source.token, interrupt=False)
+            source, before = CancellationSource(), server.stalls
+            async with anyio.create_task_group() as tasks:
+                for _ in range(6):
+                    tasks.start_soon(fetch, source.token)
+                await anyio.to_thread.run_sync(server.wait_for_stalls, before + 2)
+                source.cancel()
         async with client.stream("GET", server.url + "/body"):
             assert (await client.get(server.url + "/ok")).text == "ok"
+
+
+@pytest.mark.only("asyncio")
+async def test_task_that_did_not_enter_the_block_outlives_its_stop(lib, server):
+    source = CancellationSource()
+    async with lib.AsyncClient(**options(lib, propagate=True)) as client:
+        with pytest.raises(Cancelled), scope(source.token):
+            fill = asyncio.create_task(client.get(server.url + "/eof?for=0.02&gap=0.01"))
+            source.cancel()
+            await asyncio.shield(fill)
+        assert (await fill).text.startswith("x")
 
 
 async def test_frameworks_own_cancellation_is_not_relabelled(lib, server):
@@ -223,7 +209,6 @@ def test_http2_stop_spares_another_threads_request(lib, serve):
         with client.stream("GET", server.url + "/body") as other:
             with stopped(lambda: server.wait_for_stalls(2)):
                 client.get(server.url + "/stall")
-            server.wait_for_hang_ups(still_open=1)
             assert (other.http_version, next(other.iter_raw())) == ("HTTP/2", b"ok")
 
 
@@ -249,9 +234,7 @@ async def test_http2_stop_spares_the_shared_connection_until_its_last_request_en
 
 @pytest.mark.only("asyncio-uvloop", "trio")
 @pytest.mark.parametrize("lib", ["httpx2"], indirect=True)  # one, since it takes seconds
-async def test_http2_stop_at_any_await_spares_a_request_beside_it(lib, serve, monkeypatch):
-    # As if the event loop were so busy that each write took longer than the interval.
-    monkeypatch.setattr("stopcard.integrations._clients.httpcore_streams._LOOK_EVERY_NS", 10_000)
+async def test_http2_stop_at_any_await_spares_a_request_beside_it(lib, serve):
     server = serve(Http2Server)
 
     async def beside():

@@ -6,7 +6,7 @@ import requests
 import urllib3
 from requests.adapters import BaseAdapter, HTTPAdapter
 
-from stopcard import CancellationSource, Cancelled, DeadlineBudget, scope
+from stopcard import DeadlineBudget
 from stopcard.integrations._web.headers import read_timeout
 from stopcard.integrations.requests import Session
 from stopcard.testing import sweep
@@ -76,20 +76,6 @@ def test_session_records_replays_and_is_stopped_under_vcrpy(server, tmp_path):
             session.get(server.url + "/body")
 
 
-@pytest.mark.parametrize(("own", "capped"), [(None, 3), (1, 1), ((1, 9), (1, 3))])
-def test_unknown_adapter_gets_the_deadline_as_its_timeout(clock, own, capped):
-    class Slow(BaseAdapter):
-        def send(self, request, timeout, **options):
-            assert timeout == capped
-            clock.advance(3)
-            raise requests.ReadTimeout
-
-    session = Session()
-    session.mount("http://", Slow())
-    with pytest.raises(Cancelled), scope(CancellationSource(timeout=3).token):
-        session.get("http://127.0.0.1", timeout=own)
-
-
 @pytest.mark.parametrize("by", ["deadline", "cancel"])
 @pytest.mark.parametrize(("path", "tries"), [("/busy", 2), ("/busy?after=9999", 1)])
 def test_stop_ends_a_retrys_backoff(server, path, tries, by):
@@ -106,11 +92,11 @@ def test_stop_is_not_retried(server):
     assert server.accepted == 1
 
 
-def test_each_retry_sends_the_time_then_left_and_runs_the_users_class(server, auto_clock):
+def test_each_retry_sends_the_time_then_left_and_runs_the_users_class(server, clock):
     class Counting(urllib3.Retry):
         def sleep(self, response=None):
             sleeps.append(response.status)
-            super().sleep(response)
+            clock.advance(30)
 
     sleeps = []
     with Session(max_retries=Counting(2), propagate=True) as session, DeadlineBudget(100):

@@ -7,27 +7,26 @@ SDKs that are built on httpx2 take them:
 """
 
 try:
-    import httpcore2
     import httpx2
 except ModuleNotFoundError as error:
     raise ImportError(
         f"{__name__} needs the httpx2 extra: pip install 'stopcard[httpx2]'", name=error.name
     ) from error
 
-from ._clients.httpx import AsyncStopping, Stopping
+from ._http_clients import AsyncBody, AsyncStopping, Body, Stopping, install_patches
 
 __all__ = ["AsyncClient", "Client"]
 
+install_patches("httpcore")
+
 
 class Client(Stopping[httpx2.Request, httpx2.Response], httpx2.Client):
-    """An `httpx2.Client` that raises `Cancelled` on a stop, like `integrations.httpx.Client`."""
+    """An `httpx2.Client` that stops on the current token, like `integrations.httpx.Client`."""
 
-    _httpx = httpx2
-    _httpcore = httpcore2
+    _body = type("Body", (Body, httpx2.SyncByteStream), {})
 
 
 class AsyncClient(AsyncStopping[httpx2.Request, httpx2.Response], httpx2.AsyncClient):
-    """Like `Client`, for asyncio and trio. It also raises `Cancelled` in a scope's child tasks."""
+    """Like `Client`, for asyncio and trio. Only a task that entered the block is interrupted."""
 
-    _httpx = httpx2
-    _httpcore = httpcore2
+    _body = type("AsyncBody", (AsyncBody, httpx2.AsyncByteStream), {})

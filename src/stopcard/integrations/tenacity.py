@@ -21,6 +21,8 @@ except ModuleNotFoundError as error:
 
 from stopcard import Cancelled, check, current_token, sleep, sleep_async
 
+from .._blocks.wrapped import stop_behind
+
 __all__ = ["retrying", "retrying_async"]
 
 _Hook = Callable[[RetryCallState], Any]
@@ -30,7 +32,7 @@ _Loop = TypeVar("_Loop", bound=BaseRetrying)
 def retrying(**options: Any) -> Retrying:
     """A `tenacity.Retrying` with these options, that follows the token current at each use.
 
-    It never retries a stop, and sleeps on the token's clock. It raises `Cancelled` on a stop, and
+    It never retries a stop, nor an error that wraps one, and sleeps on the token's clock. It raises
     the last attempt's own error if the next backoff would not end before the deadline.
     """
     loop = Retrying(**{"sleep": sleep, **options})
@@ -40,7 +42,8 @@ def retrying(**options: Any) -> Retrying:
 def retrying_async(**options: Any) -> AsyncRetrying:
     """Like `retrying`, as a `tenacity.AsyncRetrying` for asyncio and trio."""
     loop = AsyncRetrying(**{"sleep": sleep_async, **options})
-    return _hooked(loop, {"before": _before_async, "retry": _retry_async, "stop": _stop_async})
+    hooks = {"before": _awaiting(_before), "retry": _awaiting(_retry), "stop": _stop_async}
+    return _hooked(loop, hooks)
 
 
 def _hooked(loop: _Loop, hooks: dict[str, Callable[..., Any]]) -> _Loop:
@@ -52,14 +55,8 @@ def _hooked(loop: _Loop, hooks: dict[str, Callable[..., Any]]) -> _Loop:
         option = getattr(loop, name)
         if not (isinstance(option, partial) and option.func is hook):
             setattr(loop, name, partial(hook, option))
-    vars(loop)["copy"] = partial(_copy, loop, hooks)
+    vars(loop)["copy"] = lambda *args, **new: _hooked(type(loop).copy(loop, *args, **new), hooks)
     return loop
-
-
-def _copy(
-    loop: _Loop, hooks: dict[str, Callable[..., Any]], /, *args: Any, **options: Any
-) -> _Loop:
-    return _hooked(type(loop).copy(loop, *args, **options), hooks)
 
 
 def _before(before: _Hook | None, state: RetryCallState) -> Any:
@@ -68,28 +65,31 @@ def _before(before: _Hook | None, state: RetryCallState) -> Any:
 
 
 def _retry(retry: _Hook, state: RetryCallState) -> Any:
-    # A negative predicate would match a stop, a group with one, or the framework's cancellation.
-    return isinstance(_error(state), Exception | None) and retry(state)
+    return not _is_stop(_error(state)) and retry(state)
+
+
+def _is_stop(error: BaseException | None) -> bool:
+    """Whether `error` is, holds or wraps a stop, or is Ctrl-C or the framework's cancellation."""
+    if not isinstance(error, Exception) or isinstance(error, Cancelled):
+        return error is not None
+    if isinstance(error, ExceptionGroup):
+        return any(map(_is_stop, error.exceptions))
+    return stop_behind(error, current_token()) is not None
 
 
 def _stop(stop: _Hook, state: RetryCallState) -> bool:
     return stop(state) or _out_of_time(state)
 
 
-async def _before_async(before: _Hook | None, state: RetryCallState) -> Any:
-    return await _awaited(_before(before, state))
-
-
-async def _retry_async(retry: _Hook, state: RetryCallState) -> Any:
-    return await _awaited(_retry(retry, state))
-
-
 async def _stop_async(stop: _Hook, state: RetryCallState) -> bool:
-    return await _awaited(stop(state)) or _out_of_time(state)
+    return await _awaiting(stop)(state) or _out_of_time(state)
 
 
-async def _awaited(result: Any) -> Any:
-    return await result if isawaitable(result) else result
+def _awaiting(hook: Callable[..., Any]) -> Callable[..., Any]:
+    async def run(*args: Any) -> Any:
+        return await result if isawaitable(result := hook(*args)) else result
+
+    return run
 
 
 def _out_of_time(state: RetryCallState) -> bool:

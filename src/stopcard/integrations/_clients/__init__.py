@@ -1,1 +1,0 @@
-"""How the httpx and requests integrations reach into their libraries."""
