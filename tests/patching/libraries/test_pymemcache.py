@@ -4,8 +4,8 @@ from contextlib import closing
 
 import pytest
 
-from tests.integrations.http_clients import stopped
 from tests.patching.libraries.servers import MemcachedServer
+from tests.patching.libraries.stops import each_stop, stopped
 
 pymemcache = pytest.importorskip("pymemcache")
 
@@ -21,7 +21,7 @@ COMMANDS = {
 }
 
 
-@pytest.mark.parametrize("by", ["deadline", "cancel"])
+@each_stop
 @pytest.mark.parametrize("command", COMMANDS)
 @pytest.mark.parametrize("client", CLIENTS)
 def test_next_command_works_after_a_stop(client, command, by):

@@ -11,7 +11,7 @@ import urllib.request
 from collections.abc import Callable
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from unittest import mock
 
 import pytest
@@ -118,20 +118,32 @@ def _httpx(name, url):
 
 
 @contextmanager
-def _boto3(url):
+def s3_client(url, **options):
     boto3 = pytest.importorskip("boto3")
     config = pytest.importorskip("botocore.config").Config(
-        max_pool_connections=POOL, s3={"addressing_style": "path"}, retries={"max_attempts": 100}
+        s3={"addressing_style": "path"}, retries={"max_attempts": 100}, **options
     )
+    with loopback_only(), authority().cert_pem.tempfile() as trusted:
+        session = boto3.Session("dummy", "dummy", region_name="us-east-1")
+        session._session.register_component("data_loader", _aws_models())
+        with closing(session.client("s3", endpoint_url=url, verify=trusted, config=config)) as s3:
+            yield s3
 
+
+@cache
+def _aws_models():
+    """Each session would read them again, which takes longer than a test does."""
+    return pytest.importorskip("botocore.loaders").create_loader()
+
+
+@contextmanager
+def _boto3(url):
     def get(path):
         bucket, _, key = path[1:].partition("/")
         return s3.get_object(Bucket=bucket, Key=key or "key")["Body"].read().decode()
 
-    session = boto3.Session("dummy", "dummy", region_name="us-east-1")
-    with authority().cert_pem.tempfile() as trusted:
-        with closing(session.client("s3", endpoint_url=url, verify=trusted, config=config)) as s3:
-            yield get
+    with s3_client(url, max_pool_connections=POOL) as s3:
+        yield get
 
 
 def sdk_client(name, url, http_client):
