@@ -96,8 +96,9 @@ async def task_group():
 
 
 async def _child(function, args):
-    if sys.version_info < (3, 13) and asyncio.get_running_loop().get_task_factory():
-        await tick()  # there, an eager child that fails at once leaves a stray cancel on its parent
+    if sys.version_info < (3, 14) and asyncio.get_running_loop().get_task_factory():
+        # Up to the first releases of 3.13, an eager child that fails at once breaks its group.
+        await tick()
     await function(*args)
 
 
