@@ -11,25 +11,38 @@ import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._tasks.interrupter import ARMED, QUIET, Interrupter
 from .._tasks.running import is_newer_task, newest_task, running_loop
 from .._tokens import changes, hooks
 from .._tokens.errors import exit_behind, only_ended_late, without_stops
-from .._tokens.lowlevel import has_run_out, ns_left, request_of, stopped_parent, watch_targets
+from .._tokens.lowlevel import (
+    CHECKPOINT,
+    has_run_out,
+    ns_left,
+    request_of,
+    stopped_parent,
+    watch_targets,
+)
 from .._tokens.token import NEVER, CancellationToken, Cancelled, Interrupted
 from . import threads
 from .wrapped import as_stop
 
 
-class Role(NamedTuple):
+class Role:
     """What a block does with its token."""
 
-    owns_token: bool = True  # the token was made for the block, which ends its limit
-    only_limits: bool = False  # the token adds nothing but a deadline to the one around
-    owns_every_stop: bool = False  # and not only that of its own deadline
-    shields: bool = False  # the token follows nothing
+    def __init__(
+        self,
+        *,
+        owns_token: bool = True,  # the token was made for the block, which ends its limit
+        only_limits: bool = False,  # the token adds nothing but a deadline to the one around
+        owns_every_stop: bool = False,  # and not only that of its own deadline
+        shields: bool = False,  # the token follows nothing
+    ) -> None:
+        self.owns_token, self.only_limits = owns_token, only_limits
+        self.owns_every_stop, self.shields = owns_every_stop, shields
 
 
 BORROWED = Role(owns_token=False)
@@ -166,7 +179,7 @@ class Block:
         """Return the `real_block`, or None if to leave it with a check would do nothing."""
         self._stands_in = None
         if error is None and _variable.get() is self and self.commit is None:  # noqa: SIM102
-            if ns_left(self.token, now, checkpoint=True) != 0:
+            if ns_left(self.token, now, CHECKPOINT) != 0:
                 return None
         return self.real_block()
 
@@ -227,7 +240,7 @@ class Block:
                 only_ended_late(error)
             else:
                 error.__cause__ = interruption  # which the program has swallowed
-        elif error is not None:
+        elif error is not None and not isinstance(error, Cancelled):
             error = as_stop(error, token)
         rest = None if error is None else without_stops(error, token)
         ran_out = self.role.owns_token and has_run_out(token)

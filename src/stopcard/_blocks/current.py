@@ -2,7 +2,7 @@
 
 from .._tasks.interrupter import Interrupter
 from .._tasks.wait import TaskWait
-from .._tokens.token import NEVER, CancellationToken, joined, require_token
+from .._tokens.token import CancellationToken, joined, require_token
 from .block import current_block, last_entered
 
 
@@ -15,7 +15,7 @@ def check() -> None:
     """Raise `Cancelled` if a budget, time limit or scope around the caller has stopped."""
     block = last_entered()
     token = (current_block() if block.skipped else block).token
-    if token is not NEVER:
+    if token._view is not None:  # else no request is possible
         token.check()
 
 

@@ -9,7 +9,7 @@ from .._tokens.arguments import require_name
 from .._tokens.async_with import AsyncWith
 from .._tokens.durations import MILLISECOND, SECOND, Duration, show, to_ns
 from .._tokens.errors import DeadlineExceeded, expiry
-from .._tokens.lowlevel import clock_of, overrun_ns
+from .._tokens.lowlevel import overrun_ns
 from .._tokens.token import NEVER, CancellationToken
 from .block import (
     BORROWED,
@@ -82,7 +82,7 @@ class time_limit(AsyncWith):  # noqa: N801
         block, self._block = self._block, None
         if block is None:
             raise RuntimeError("this limit is not open")
-        if (leaving := block.leave(error, clock_of(block.token).now_ns())) is not None:
+        if (leaving := block.leave(error, block.token._clock.now_ns())) is not None:
             if block.state is RAN_OUT:
                 raise self._expiry(explain_ending(block)) from leaving
             if leaving is not error:

@@ -136,6 +136,8 @@ class AsyncioLoop(Loop):
         super().__init__(native)
         self._context = Context()  # so that a callback is in no block, and keeps none alive
         self.task_if_running = partial(current_task, native)
+        with suppress(AttributeError):  # so that it lasts as long as the loop, and no longer
+            native._stopcard_adapter = self  # type: ignore[attr-defined]
 
     def current_task(self) -> asyncio.Task[object] | None:
         return current_task(self.native) if running() is self.native else None

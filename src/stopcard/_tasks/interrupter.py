@@ -128,7 +128,7 @@ class Interrupter:
         if innermost.wait is not None and ns_left(innermost.wait.token) == 0:
             innermost.wait.wake_in_loop()  # it reports the stop by itself
         requested = innermost._requested()
-        if not any(each.mode is ARMED for each in requested):
+        if ARMED not in [each.mode for each in requested]:
             return
         if patient and self._has_result():  # which may be a stop, and serve as the interrupt
             # Once only, or a stream that is always ready would outrun its stop.

@@ -49,8 +49,7 @@ def optional_ns(duration: object, name: str) -> int | None:
 
 def positive_ns(duration: object, name: str) -> int:
     """Like `to_ns`, for a duration that must be positive and finite."""
-    ns = to_ns(duration, name)
-    if ns is None or ns <= 0:
+    if (ns := to_ns(duration, name)) is None or ns <= 0:
         raise ValueError(f"{name} must be positive and finite, not {duration!r}")
     return ns
 

@@ -1,7 +1,6 @@
 """What the layers above may ask of a token, beyond its public names. Times are in nanoseconds."""
 
-from collections.abc import Callable, Iterator
-from operator import attrgetter
+from collections.abc import Iterator
 from typing import cast
 
 from . import clock as clocks
@@ -9,22 +8,25 @@ from .clock import SYSTEM, Clock
 from .node import Node
 from .token import CancellationToken
 
-# The first few are read at every block, so none of them adds a Python frame.
+# These are the methods themselves, since a further frame would slow every block down. For the same
+# reason, the core's hottest paths read a token's `_view`, `_clock` and `_deadline` directly.
 
 ns_left = Node._time_left
 """`ns_left(token)` is the time to the nearest deadline: None without one, and 0 if requested."""
 
+CHECKPOINT = True
+"""`ns_left(token, now, CHECKPOINT)` is a read that can stop the user's work. Keywords are slow."""
+
 request_of = Node._request
 """The request on record, without looking for a new one. Descendants share the object."""
 
-clock_of: Callable[[Node], Clock] = attrgetter("_clock")
-"""As `token.clock`, for any token but `NEVER`."""
-
-own_deadline: Callable[[Node], int | None] = attrgetter("_deadline")
-"""The token's deadline on its clock, whatever its ancestors' are."""
-
 raise_stop = CancellationToken._raise_stop
 """Raise a requested token's `Cancelled`, and tell the calling task of it."""
+
+
+def own_deadline(token: Node) -> int | None:
+    """The token's deadline on its clock, whatever its ancestors' are."""
+    return token._deadline
 
 
 def has_run_out(token: Node) -> bool:

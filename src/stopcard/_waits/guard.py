@@ -8,7 +8,6 @@ from .._blocks.block import Block, current_block, last_entered
 from .._tokens.clock import SYSTEM
 from .._tokens.durations import Duration, optional_ns
 from .._tokens.errors import DeadlineExceeded
-from .._tokens.lowlevel import clock_of
 from .._tokens.token import NEVER, CancellationToken, Cancelled, require_token
 from .take import Take
 
@@ -67,7 +66,7 @@ class GuardedAsync(Generic[T]):
                 self._plain
                 and interrupter
                 and interrupter.can_stand_in()
-                and clock_of(token) is SYSTEM
+                and token._clock is SYSTEM
             ):
                 with Take(self._token, self._idle, self._first):
                     return await self._items.__anext__()

@@ -20,12 +20,11 @@ from .._tokens.clock import Clock
 from .._tokens.durations import SECOND
 from .._tokens.errors import without_stops
 from .._tokens.lowlevel import (
-    clock_of,
+    CHECKPOINT,
     descends_from,
     has_run_out,
     ns_left,
     overrun_ns,
-    own_deadline,
     request_of,
 )
 from .._tokens.token import NEVER, CancellationToken, Cancelled, require_token
@@ -83,9 +82,9 @@ class Boundary:
             self._caller = require_token(caller, "caller")
             parents = (caller, *parents)
         self._token = token = CancellationToken(parents, clock, allowance)
-        self._clock = clock = clock_of(token)
+        self._clock = clock = token._clock
         # With an allowance, the very reading that the deadline was counted from.
-        due = own_deadline(token)
+        due = token._deadline
         self._started = clock.now_ns() if due is None or allowance is None else due - allowance
         self._allowance = allowance
         self._stages: list[Entry] = []
@@ -143,7 +142,7 @@ class Boundary:
             block.interrupter.watch_token()
         if tracers:
             self._tracing = begin_tracing(self)
-        if ns_left(token, now, checkpoint=True) != 0:
+        if ns_left(token, now, CHECKPOINT) != 0:
             return True
         self._stopped_before_entry = True
         return False

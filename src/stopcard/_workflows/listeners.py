@@ -38,7 +38,7 @@ def add_to(table: dict[Registration, F], function: F) -> Registration:
 def call_each(functions: Iterable[Callable[..., Any]], *args: object) -> list[Any]:
     """The results of those that do not fail."""
     results = []
-    for function in list(functions):
+    for function in functions:
         try:
             results.append(function(*args))
         except (KeyboardInterrupt, SystemExit):

@@ -52,10 +52,7 @@ class _Lookout:
     def __init__(self, listener: Callable[[Overrun], object], delay: int) -> None:
         self._listener, self.delay = listener, delay
         self.runners: dict[object, _Runner] = {}
-        self.registration = add_to(tracers, self._trace)
-
-    def _trace(self, subject: object) -> Callable[[], object]:
-        return _Runner(self, subject).end
+        self.registration = add_to(tracers, partial(_Runner, self))
 
     def look(self, boundary: Boundary) -> None:
         running = [each for each in boundary._stages.copy() if each._outcome == "running"]
@@ -84,9 +81,10 @@ class _Runner:
     def begin_watching(self) -> None:
         self._registration = self._subject._token.register(self._set_timer)
         if self._subject not in self._lookout.runners:  # it has ended meanwhile
-            self.end()
+            self()
 
-    def end(self) -> None:
+    def __call__(self) -> None:
+        """End, as its subject is left."""
         self._lookout.runners.pop(self._subject, None)
         if self._registration and not self._registration.unregister() and self._timer:
             self._timer.cancel()

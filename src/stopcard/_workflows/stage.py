@@ -23,7 +23,7 @@ from .._tokens.arguments import require_bool, require_name
 from .._tokens.async_with import AsyncWith
 from .._tokens.durations import SECOND, Duration, least, show, to_ns
 from .._tokens.errors import DeadlineExceeded, expiry
-from .._tokens.lowlevel import child_clock, clock_of, ns_left, raise_stop
+from .._tokens.lowlevel import CHECKPOINT, child_clock, ns_left, raise_stop
 from .._tokens.token import NEVER, CancellationToken, Cancelled, Interrupted, joined
 from .boundary import Boundary
 from .listeners import begin_tracing, call_each, tracers
@@ -110,8 +110,8 @@ class Stage(Entry, AsyncWith):
             token, follows, kept = self._find_place(outer := current_block())
             boundary = self._boundary
             interrupts = boundary is None or boundary._interrupt
-        self._started = now = clock_of(token).now_ns()
-        self._given = left = ns_left(token, now, checkpoint=True)
+        self._started = now = token._clock.now_ns()
+        self._given = left = ns_left(token, now, CHECKPOINT)
         if left == 0:
             self._refuse(token)
         if self._terms is not None and (share := self._share(left, self._terms)) is not None:
@@ -138,7 +138,7 @@ class Stage(Entry, AsyncWith):
     ) -> bool:
         block: Any = self._block
         boundary = self._boundary
-        now = clock_of(block.token).now_ns()
+        now = block.token._clock.now_ns()
         if self._stood_in:
             block = block.end_stand_in(error, now)
         leaving = None if block is None else block.leave(error, now)
@@ -165,7 +165,7 @@ class Stage(Entry, AsyncWith):
                 base, follows, kept = joined(budget._token, base), budget, (budget._token,)
                 self._is_guest = True
         clock = child_clock(base) if budget is None else budget._clock
-        if clock_of(base) is not clock:  # one reading must serve the check, share and record
+        if base._clock is not clock:  # one reading must serve the check, share and record
             base = CancellationToken((base,), clock)
         return base, follows, kept
 

@@ -4,13 +4,11 @@ import sys
 from contextvars import ContextVar
 
 from .._blocks.block import OUTSIDE, Block, current_block, last_entered, mark_openings
-from .._tokens.lowlevel import ns_left
+from .._tokens.lowlevel import CHECKPOINT, ns_left
 from .._tokens.token import NEVER
 from ._calls import Calls
 from ._cleanup import is_cleanup, place_of
 from ._stops import cleanup_token
-
-_CHECKPOINT = True  # a flag that is passed at every send and receive, so by position
 
 
 class _Opening:
@@ -31,7 +29,7 @@ def stoppable(*, sleeps: bool = False) -> Calls | None:
         return None
     # This runs at every send and receive, so all but a block's first call take a short way.
     calls: Calls | None = block.opening and block.opening.calls
-    if calls is None or block.skipped or ns_left(calls.token, None, _CHECKPOINT) == 0:
+    if calls is None or block.skipped or ns_left(calls.token, None, CHECKPOINT) == 0:
         return _find_calls(sleeps=sleeps)
     return calls
 
@@ -53,7 +51,7 @@ def _find_calls(*, sleeps: bool) -> Calls | None:
         calls = Calls(token, opening.place if opening else (), current.token)
     else:
         calls = opening.calls = opening.calls or Calls(token, opening.place)
-    if ns_left(token, None, _CHECKPOINT) != 0:
+    if ns_left(token, None, CHECKPOINT) != 0:
         return calls
     if calls.spares(sys._getframe(1)):
         return None
