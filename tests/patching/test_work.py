@@ -32,7 +32,7 @@ from tests.patching.calls import (
     stop,
     wait_until,
 )
-from tests.systems import needs_fork
+from tests.systems import needs_fork, not_on_windows
 
 pytestmark = pytest.mark.usefixtures("patched")
 
@@ -54,12 +54,6 @@ def children(monkeypatch):
 
     monkeypatch.setattr(subprocess.Popen, "__init__", noting)
     return started
-
-
-@pytest.fixture(params=["pidfd", "slices"])
-def each_way(request, monkeypatch):
-    if request.param == "slices":
-        monkeypatch.delattr("os.pidfd_open", raising=False)
 
 
 def leave_normally():
@@ -110,7 +104,7 @@ def test_run_starts_no_child_after_a_request(children):
     assert not children
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Windows and macOS have no pidfd to wait on")
+@not_on_windows("signals to a thread")
 def test_after_ctrl_c_a_child_still_gets_a_moment_to_end():
     token, main = CancellationSource().token, threading.get_ident()
     with subprocess.Popen(python("sys.exit(len(sys.stdin.read()) + 3)"), stdin=PIPE) as child:
@@ -134,7 +128,7 @@ def test_a_wait_for_a_child_that_has_ended_is_not_stopped():
             assert child.wait() == 0
 
 
-def test_a_stopped_wait_leaves_the_child_running(each_way):
+def test_a_stopped_wait_leaves_the_child_running():
     with subprocess.Popen(python("sys.exit(len(input()))"), stdin=PIPE) as child:
         with pytest.raises(Cancelled), scope(CancellationSource(timeout=0.03).token):
             child.wait()

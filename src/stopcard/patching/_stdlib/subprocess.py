@@ -1,7 +1,6 @@
 """`subprocess.Popen`, and through it `run` and its kin."""
 
 import _thread
-import io
 import os
 import subprocess
 from contextlib import suppress
@@ -9,16 +8,15 @@ from typing import Any
 
 from ..._blocks.current import current_token
 from ..._blocks.shield import shield
-from ..._tokens.system import Countdown, waits
-from ..._tokens.token import NEVER, Cancelled
-from .._calls import Calls
+from ..._blocks.wrapped import stop_behind
+from ..._tokens.durations import SECOND
+from ..._tokens.system import monotonic_ns, waits
+from ..._tokens.token import Cancelled
 from .._install import Function, Patch
-from .._stoppable import stoppable
+from .._stoppable import is_in_force, stoppable
 from .lookups import look_up
-from .readiness import wait_until_ready
-
-_SLICE = 0.01
-_LONGEST = 24 * 86400  # the most that `poll` takes
+from .pipes import close_unsent, stoppable_stream, take_unread
+from .readiness import wait_in_slices
 
 
 def _checking_first(original: Function) -> Function:
@@ -30,107 +28,26 @@ def _checking_first(original: Function) -> Function:
     return run
 
 
-def _wait(original: Function) -> Function:
-    """Beneath `wait`, which gives the child a moment to end after Ctrl-C."""
+def _init(original: Function) -> Function:
+    def __init__(process: Any, /, *args: Any, **kwargs: Any) -> None:  # noqa: N807
+        original(process, *args, **kwargs)
+        if is_in_force():  # outside a block too, since a child may be read in a later one
+            for name in ("stdin", "stdout", "stderr"):
+                setattr(process, name, stoppable_stream(getattr(process, name)))
 
-    def wait(process: Any, timeout: Any) -> Any:
-        if not waits(timeout) or (calls := stoppable()) is None:
-            return original(process, timeout)
-        with suppress(subprocess.TimeoutExpired):
-            return original(process, 0)
-        countdown = Countdown(timeout)
-        _wait_for_exit(calls, process.pid, timeout)
-        while True:
-            with suppress(subprocess.TimeoutExpired):
-                return calls.run(_let_it_end, None, original, (process, countdown.at_most(_SLICE)))
-            if countdown.left() == 0:
-                raise subprocess.TimeoutExpired(process.args, timeout)
-
-    return wait
+    return __init__
 
 
-def _let_it_end(_: None) -> None:
-    """The abort of a call that lasts one slice."""
+def _save_input(original: Function) -> Function:
+    """`communicate` calls this just before it reads the descriptors, past their streams."""
 
+    def save_input(process: Any, input: Any) -> None:
+        original(process, input)
+        for stream, chunks in process._fileobj2output.items():
+            if unread := take_unread(stream):
+                chunks.append(unread)
 
-def _wait_for_exit(calls: Calls, pid: int, timeout: float | None) -> None:
-    """Spare the slices, on a system that has descriptors for processes."""
-    try:
-        descriptor = os.pidfd_open(pid)
-    except (AttributeError, OSError):
-        return
-    try:
-        wait_until_ready(calls, descriptor, timeout)
-    finally:
-        os.close(descriptor)
-
-
-def _communicate(original: Function) -> Function:
-    def communicate(process: Any, input: Any = None, timeout: Any = None) -> Any:
-        raw = _only_output(process)
-        ahead = None if raw is None else vars(raw).get("readall")
-        if not isinstance(ahead, _ReadAhead):
-            if timeout is not None or stoppable() is None or _only_waits(process, input):
-                return original(process, input, timeout)
-            if raw is None:
-                return _through_selectors(original, process, input)
-            ahead = raw.readall = _ReadAhead(raw.fileno())
-        countdown = Countdown(timeout)
-        if not ahead.read_to_end(countdown):
-            raise subprocess.TimeoutExpired(process.args, timeout)
-        process.wait(countdown.left())
-        return original(process, input)
-
-    return communicate
-
-
-def _only_waits(process: Any, input: object) -> bool:
-    """Whether `communicate` has nothing to do but to wait."""
-    return not (input or process.stdout or process.stderr)
-
-
-def _through_selectors(communicate: Function, process: Any, input: Any) -> Any:
-    """With one pipe and no timeout, `communicate` would block in the pipe, out of reach."""
-    while True:
-        with suppress(subprocess.TimeoutExpired):
-            return communicate(process, input, _LONGEST)
-        input = None
-
-
-def _only_output(process: Any) -> Any:
-    """The file under the buffer of the only pipe, if `communicate` would just read that."""
-    pipes = [pipe for pipe in (process.stdout, process.stderr) if pipe]
-    if len(pipes) != 1 or process.stdin or process._communication_started or os.name == "nt":
-        return None
-    raw = getattr(getattr(pipes[0], "buffer", pipes[0]), "raw", None)
-    return raw if type(raw) is io.FileIO and not raw.closed else None
-
-
-class _ReadAhead:
-    """Stands in for a pipe's `readall`, with what was read while a stop could end the wait.
-
-    Selectors would bypass the pipe's buffer, and lose what a `readline` has left in it.
-    """
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._chunks: list[bytes] = []
-
-    def read_to_end(self, countdown: Countdown) -> bool:
-        """Return False if the countdown runs out first."""
-        calls = stoppable() or Calls(NEVER)
-        while wait_until_ready(calls, self._descriptor, countdown.left()):
-            if not (chunk := os.read(self._descriptor, 65536)):
-                return True
-            self._chunks.append(chunk)
-            if countdown.left() == 0:
-                break
-        return False
-
-    def __call__(self) -> bytes:
-        chunks, self._chunks = self._chunks, []
-        with io.FileIO(self._descriptor, closefd=False) as rest:
-            return b"".join([*chunks, rest.readall()])
+    return save_input
 
 
 def _stdin_write(original: Function) -> Function:
@@ -144,45 +61,81 @@ def _stdin_write(original: Function) -> Function:
     return write
 
 
+def _wait(original: Function) -> Function:
+    """Beneath `wait`, which gives the child a moment to end after Ctrl-C."""
+
+    def wait(process: Any, timeout: Any) -> Any:
+        if not waits(timeout) or (calls := stoppable()) is None or process.poll() is not None:
+            return original(process, timeout)
+        began = monotonic_ns()
+
+        def has_ended(seconds: float) -> bool:
+            # With a timeout, the original looks once in a while. A young child needs closer looks.
+            with suppress(subprocess.TimeoutExpired), shield(None):
+                original(process, min(seconds, (monotonic_ns() - began) / SECOND / 8))
+            return process.returncode is not None
+
+        if not wait_in_slices(calls, has_ended, timeout):
+            raise subprocess.TimeoutExpired(process.args, timeout)
+        return process.returncode
+
+    return wait
+
+
 def killing_on_a_stop(original: Function) -> Function:
     def __exit__(process: Any, kind: Any, error: Any, traceback: Any) -> Any:  # noqa: N807
-        def close() -> None:
-            with shield(None), suppress(OSError):  # from input that was never flushed
-                original(process, kind, error, traceback)
-
-        def kill_and_reap() -> None:
-            process.kill()
-            if os.name == "nt":
-                # A pipe cannot close while a thread is in it, for as long as a grandchild has it.
-                _thread.start_new_thread(close, ())
-                with shield(None):
-                    process.wait()
-            else:
-                close()
-
+        if not is_in_force():
+            return original(process, kind, error, traceback)
         if _is_a_stop(error):
-            return kill_and_reap()
+            return _kill_and_reap(process)
         try:
             return original(process, kind, error, traceback)
         except Cancelled:
-            kill_and_reap()
+            _kill_and_reap(process)
             raise
 
     return __exit__
 
 
 def _is_a_stop(error: BaseException | None) -> bool:
-    if error is None or isinstance(error, Exception | KeyboardInterrupt):
+    if error is None or isinstance(error, KeyboardInterrupt):
         return False
-    return isinstance(error, Cancelled) or current_token().requested  # as in an interrupted task
+    if isinstance(error, Cancelled):
+        return True
+    if isinstance(error, Exception):
+        return stop_behind(error, current_token()) is not None
+    return current_token().requested  # as in an interrupted task
+
+
+def _kill_and_reap(process: Any) -> None:
+    process.kill()
+    close_pipes(process.stdin, process.stdout, process.stderr)
+    with shield(None):
+        process.wait()
+
+
+def close_pipes(stdin: Any, *outputs: Any) -> None:
+    """Close the pipes of a child that was stopped, without waiting for whoever else holds them."""
+
+    def close() -> None:
+        for output in filter(None, outputs):
+            output.close()
+        if stdin is not None:
+            close_unsent(stdin)
+
+    if os.name == "nt":  # where a pipe cannot close while a thread is blocked in it
+        _thread.start_new_thread(close, ())
+    else:
+        close()
 
 
 PATCHES = [
     Patch("subprocess:run", _checking_first),
     Patch("subprocess:call", _checking_first),
+    Patch("subprocess:Popen.__init__", _init),
     Patch("subprocess:Popen._wait", _wait),
-    Patch("subprocess:Popen.communicate", _communicate),
     Patch("subprocess:Popen.__exit__", killing_on_a_stop),
+    Patch("subprocess:Popen._stdin_write", _stdin_write)
+    if os.name == "nt"
+    else Patch("subprocess:Popen._save_input", _save_input),
 ]
-if os.name == "nt":
-    PATCHES.append(Patch("subprocess:Popen._stdin_write", _stdin_write))
