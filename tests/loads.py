@@ -80,9 +80,13 @@ def stopped_waits_on_one_future(size):
 
 
 class _StopsEachWait(ManualClock):
-    def _blocked(self, wait):
+    def __init__(self):
+        super().__init__()
+        self._waits.blocked = self._stop
+
+    def _stop(self, wait):
         self.advance(1)
-        self._timeline._moves.clear()  # so that the clock's own history does not count as a leak
+        self._scheduler._moves.clear()  # so that the clock's own history does not count as a leak
 
 
 def stopped_waits_on_one_asyncio_future(size):

@@ -32,14 +32,11 @@ import stopcard
 from stopcard import CancellationSource, Cancelled, DeadlineBudget, SystemClock
 from stopcard.integrations import blocking
 from stopcard.testing import ManualClock, _activity, virtual_time
-from stopcard.testing._virtual.world import own
 from tests.programs import run_program
 from tests.systems import not_on_windows
-from tests.testing.timed_programs import side_by_side, started
+from tests.testing.timed_programs import real_sleep, real_time, side_by_side, started
 
 CLOCKS = ["monotonic", "perf_counter", "time"]
-real_time = partial(time.monotonic)  # out of the reach of the patches
-real_sleep = partial(time.sleep)
 posix = not_on_windows("pthread_kill, and its os.kill ends the process")
 
 
@@ -569,10 +566,3 @@ def test_freezing_the_date_inside_or_around_it_leaves_timeouts_virtual():
                     print(report.elapsed, clock.elapsed, datetime.date.today().year)
     """
     assert run_program(program).splitlines() == ["2.0 2.0 2020"] * 4
-
-
-def test_it_ends_although_a_signals_error_has_left_its_lock_held():
-    with pytest.raises(KeyboardInterrupt), virtual_time():
-        own.inhabitant.world.lock.acquire()
-        raise KeyboardInterrupt
-    assert own.inhabitant is None

@@ -12,7 +12,17 @@ from time import monotonic, sleep
 
 import pytest
 
+from stopcard._tokens.system import Bell, monotonic_ns
+
 PROGRAMS = {}
+
+
+def real_time():
+    return monotonic_ns() / 1e9
+
+
+def real_sleep(seconds):
+    Bell().wait(round(seconds * 1e9))
 
 
 def gives(expected):

@@ -6,6 +6,7 @@ from _thread import RLock
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, Protocol, Self
 
 from .system import TICK, Bell, monotonic_ns
@@ -21,11 +22,42 @@ class Alarm(Protocol):
     def wait(self, ns: int | None) -> bool: ...
 
 
+class ClockHooks:
+    """What a clock is asked and told, beyond its public methods. A clock for tests has its own."""
+
+    def system_time(self, when_ns: int) -> int:
+        """When the clock reached `when_ns`, in system time: it orders requests across clocks."""
+        return monotonic_ns()
+
+    def bell(self) -> Alarm:
+        """What the calling thread is to block on, in a `Wait` on the clock."""
+        return Bell()
+
+    def blocked(self, wait: Any) -> None:
+        """Hear that a `Wait` on the clock is about to block."""
+
+    def resumed(self, wait: Any) -> None:
+        """Hear that the `Wait` is over."""
+
+    def polls(self, token: Any, every: float, *, io: bool) -> Iterable[None]:
+        """Take over the waits between the tries of a call that cannot be woken, or give nothing.
+
+        Each lasts `every` real seconds at most. With `io`, the call waits for another process.
+        """
+        return ()
+
+
+class _SystemHooks(ClockHooks):
+    def system_time(self, when_ns: int) -> int:
+        return when_ns
+
+
 class Clock(ABC):
     """A source of time. A subclass writes `now_ns` and `call_at`, both safe from any thread."""
 
     __slots__ = ()
 
+    _hooks = ClockHooks()
     _tick = 0  # how much too early, by this clock, another API's timeout may end
 
     @abstractmethod
@@ -36,26 +68,12 @@ class Clock(ABC):
     def call_at(self, when_ns: int, callback: Callable[[], object]) -> TimerHandle:
         """Call `callback()` once `now_ns()` reaches `when_ns`. Return a handle with `cancel()`."""
 
-    def _system_time(self, when_ns: int) -> int:
-        """When this clock reached `when_ns`, in system time: it orders requests across clocks."""
-        return monotonic_ns()
 
-    def _bell(self) -> Alarm:
-        """What the calling thread is to block on, in a `Wait` on this clock."""
-        return Bell()
+hooks_of: Callable[[Clock], ClockHooks] = attrgetter("_hooks")
 
-    def _blocked(self, wait: Any) -> None:  # noqa: B027
-        """Hear that a `Wait` on this clock is about to block."""
 
-    def _resumed(self, wait: Any) -> None:  # noqa: B027
-        """Hear that the wait is over."""
-
-    def _polls(self, token: Any, every: float, *, io: bool) -> Iterable[None]:
-        """Take over the waits between the tries of a call that cannot be woken, or give nothing.
-
-        Each lasts `every` real seconds at most. With `io`, the call waits for another process.
-        """
-        return ()
+def set_hooks(clock: Clock, hooks: ClockHooks) -> None:
+    clock._hooks = hooks  # type: ignore[misc]
 
 
 class SystemClock(Clock):
@@ -70,14 +88,12 @@ class SystemClock(Clock):
     def __new__(cls, *args: object, **kwargs: object) -> Self:
         return SYSTEM if cls is SystemClock else super().__new__(cls)  # type: ignore[return-value]
 
+    _hooks = _SystemHooks()
     _tick = TICK
     now_ns = staticmethod(monotonic_ns)  # no Python frame between a check and the clock
 
     def call_at(self, when_ns: int, callback: Callable[[], object]) -> TimerHandle:
         return _timers.call_at(when_ns, callback)
-
-    def _system_time(self, when_ns: int) -> int:
-        return when_ns
 
     def __repr__(self) -> str:
         return "SystemClock()"

@@ -45,7 +45,7 @@ class Request:
         if due is None:
             self.when, self.system_time, self.serial = clock.now_ns(), stamp_ns(), next(_serial)
         else:  # a deadline has passed before anything else happens at the same reading
-            self.when, self.system_time, self.serial = due, clock._system_time(due), 0
+            self.when, self.system_time, self.serial = due, clock._hooks.system_time(due), 0
 
     def precedes(self, other: Request) -> bool:
         if self.clock is other.clock:

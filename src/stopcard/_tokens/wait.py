@@ -50,7 +50,7 @@ class Wait:
             signal()
 
     def block(self) -> None:
-        bell = self.clock._bell()
+        bell = self.clock._hooks.bell()
         self._signal = bell.ring
         try:
             watch(self.token, self)
@@ -76,7 +76,7 @@ class Wait:
         if self.clock is not SYSTEM and self.patience() != 0:
             if self.until is not None:
                 self._timer = self.clock.call_at(self.until, self.wake)
-            self.clock._blocked(self)
+            self.clock._hooks.blocked(self)
 
     def _end(self) -> None:
         unwatch(self.token, self)
@@ -85,4 +85,4 @@ class Wait:
         if self._timer is not None:
             self._timer.cancel()
         self._signal = self._timer = None
-        self.clock._resumed(self)
+        self.clock._hooks.resumed(self)

@@ -4,7 +4,7 @@ from types import TracebackType
 
 from .._blocks.block import LIMIT, RAN_OUT, Block, current_block
 from .._blocks.scope import enter_scope
-from .._tokens.clock import SYSTEM
+from .._tokens.clock import SYSTEM, hooks_of
 from .._tokens.durations import SECOND, show
 from .._tokens.errors import expiry
 from .._tokens.token import NEVER, CancellationToken, joined
@@ -39,7 +39,7 @@ class Take:
         if (interrupter := block.interrupter) and (clock := block.token.clock) is not SYSTEM:
             self._wait = Wait(block.token, clock, done=NEVER)  # only so that the clock can count it
             self._wait.loop, self._wait.task = interrupter.loop, interrupter.task
-            clock._blocked(self._wait)
+            hooks_of(clock).blocked(self._wait)
 
     def __exit__(
         self,
@@ -48,7 +48,7 @@ class Take:
         traceback: TracebackType | None,
     ) -> None:
         if self._wait is not None:
-            self._wait.clock._resumed(self._wait)
+            hooks_of(self._wait.clock).resumed(self._wait)
         if self._block.interruption and isinstance(error, StopIteration | StopAsyncIteration):
             error = None  # a generator that has swallowed its stop has not come to its end
         if (leaving := self._block.leave(error)) is None:

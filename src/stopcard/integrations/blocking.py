@@ -15,7 +15,7 @@ from typing import Protocol, TypeVar
 
 from stopcard import NEVER, CancellationSource, CancellationToken, current_token
 
-from .._tokens.clock import SYSTEM
+from .._tokens.clock import SYSTEM, hooks_of
 from .._tokens.durations import SECOND
 from .._tokens.system import SIGNAL_SLICE
 
@@ -97,7 +97,7 @@ def _slices(
         raise TypeError(f"token must be a CancellationToken or None, not {token!r}")
     if token.clock is not SYSTEM:  # a clock for tests must know of the wait
         between_processes = type(target).__module__.startswith("multiprocessing")
-        for _ in token.clock._polls(token, _SLICE, io=between_processes):
+        for _ in hooks_of(token.clock).polls(token, _SLICE, io=between_processes):
             token.check()
             yield 0
     while True:

@@ -27,6 +27,7 @@ class Activity:
         self._cpu = 0
         self._position: object = None
         self._excess = 0  # CPU time beyond the idle share
+        self.sliced_wait: object = None  # the one wait that the thread is making in slices
 
     def attach(self, thread: Thread | None = None) -> None:
         """Follow `thread`, which has begun, or else the calling one."""
@@ -58,6 +59,8 @@ class Activity:
 
     def _read(self) -> tuple[bool, int, object]:
         """Whether it wants a core now, its CPU time, and something that changes when it runs."""
+        if (wait := self.sliced_wait) is not None:
+            return False, self._cpu, wait
         runnable = _HAS_PROC and _is_runnable(self._native_id)  # first: it may be about to block
         cpu = _cpu_time(self._native_id)
         if _HAS_PROC:

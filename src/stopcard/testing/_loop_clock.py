@@ -4,13 +4,14 @@ import sys
 from _thread import get_ident
 from collections.abc import Callable
 from contextvars import Context
-from typing import Any
 
+from .._tasks.loop import Loop
 from .._tasks.running import running_loop
 from .._tokens import log
+from .._tokens.clock import ClockHooks, TimerHandle, set_hooks
 from .._tokens.system import Bell
-from ._installable import InstallableClock
-from ._timeline import Work
+from ._clock import InstallableClock
+from ._scheduler import Work
 
 
 class LoopClock(InstallableClock):
@@ -26,10 +27,10 @@ class LoopClock(InstallableClock):
         if (loop := running_loop()) is None:
             raise RuntimeError("LoopClock() follows the running event loop: make it in a task")
         self._loop, native = loop, loop.native
-        self._thread = get_ident()
+        set_hooks(self, _LoopHooks())
         self._reached = 0  # a loop may run a timer a rounding error before its time
         self._read: Callable[[], float]
-        self._schedule: Callable[[float, Work], Any]
+        self._schedule: Callable[[float, Work], TimerHandle]
         if hasattr(native, "call_at"):
             self._read = native.time
             self._schedule = lambda when, work: native.call_at(when, work, context=Context())
@@ -41,7 +42,7 @@ class LoopClock(InstallableClock):
     def now_ns(self) -> int:
         return max(self._reached, round((self._read() - self._origin) * 1e9))
 
-    def call_at(self, when_ns: int, callback: Work) -> "_Timer":
+    def call_at(self, when_ns: int, callback: Work) -> TimerHandle:
         def fire() -> None:
             self._reached = max(self._reached, when_ns)
             try:
@@ -51,12 +52,17 @@ class LoopClock(InstallableClock):
 
         # Mock clocks count in microseconds, and would never reach a time between two.
         when = self._origin + -(-when_ns // 1000) / 1e6
-        return _Timer(self._loop.call_soon, lambda work: self._schedule(when, work), fire)
+        return _LoopTimer(self._loop, lambda work: self._schedule(when, work), fire)
 
     def __repr__(self) -> str:
         return f"<LoopClock of {self._loop.native!r}>"
 
-    def _bell(self) -> Bell:
+
+class _LoopHooks(ClockHooks):
+    def __init__(self) -> None:
+        self._thread = get_ident()
+
+    def bell(self) -> Bell:
         if get_ident() == self._thread:
             raise RuntimeError(
                 "this wait would block the event loop that moves its LoopClock: "
@@ -65,36 +71,25 @@ class LoopClock(InstallableClock):
         return Bell()
 
 
-class _Timer:
+class _LoopTimer:
     """Any thread may set or cancel it. Both take effect on the loop, in that order."""
 
-    def __init__(
-        self, call_soon: Callable[[Work], None], schedule: Callable[[Work], Any], fire: Work
-    ) -> None:
-        self._call_soon = call_soon
+    def __init__(self, loop: Loop, schedule: Callable[[Work], TimerHandle], fire: Work) -> None:
+        self._loop = loop
         self._fire: Work | None = fire
-        self._handle: Any = None
-        call_soon(lambda: self._set(schedule))
+        self._handle: TimerHandle | None = None
+        loop.call_soon(lambda: self._set(schedule))
 
     def cancel(self) -> None:
         self._fire = None
-        self._call_soon(self._unset)
+        self._loop.call_soon(lambda: self._handle and self._handle.cancel())
 
-    def _set(self, schedule: Callable[[Work], Any]) -> None:
+    def _set(self, schedule: Callable[[Work], TimerHandle]) -> None:
         if self._fire is not None:
-            self._handle = schedule(self._ring)
-
-    def _unset(self) -> None:
-        if self._handle is not None:
-            self._handle.cancel()
-            self._handle = None
-
-    def _ring(self) -> None:
-        if (fire := self._fire) is not None:
-            fire()
+            self._handle = schedule(lambda: (fire := self._fire) and fire())
 
 
-def _schedule_on_trio(when: float, work: Work) -> Any:
+def _schedule_on_trio(when: float, work: Work) -> TimerHandle:
     trio = sys.modules["trio"]
     scope = trio.CancelScope()
 
@@ -104,4 +99,4 @@ def _schedule_on_trio(when: float, work: Work) -> Any:
             work()
 
     trio.lowlevel.spawn_system_task(timer)
-    return scope
+    return scope  # type: ignore[no-any-return]

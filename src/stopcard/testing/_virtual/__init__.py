@@ -2,22 +2,29 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
-from typing import Any, TypeVar, cast
+from datetime import datetime, timedelta
+from functools import partial
+from typing import Any, Self, TypeVar, cast
 
 from ..._blocks.decorate import decorate
 from ..._tasks.running import running_loop
 from ..._tokens.clock import as_default
-from ..._tokens.durations import positive_ns
-from ...patching._install import install
-from .._clock import ManualClock
-from . import locks, loops, signals, threads, times
-from .clock import VirtualClock
-from .world import own
+from ..._tokens.durations import SECOND, positive_ns
+from ...patching._install import Patch, install
+from .._clock import ManualClock, Waits
+from .._scheduler import Pause
+from . import io, threads, times
+from .stand_ins import StandIns
+from .world import VirtualThread, VirtualTime, virtual_thread
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_PATCHES = [*times.PATCHES, *locks.PATCHES, *threads.PATCHES, *loops.PATCHES, *signals.PATCHES]
+# A stand-in is given the real function as its first argument.
+_STAND_INS = StandIns(times.FUNCTIONS | io.FUNCTIONS, threads.CLASSES)
+_PATCHES = [
+    Patch(target, partial(partial, stand_in), beneath=True, aliases=False, optional=True)
+    for target, stand_in in (threads.TARGETS | io.TARGETS).items()
+]
 
 
 class virtual_time:  # noqa: N801
@@ -31,33 +38,82 @@ class virtual_time:  # noqa: N801
     next timer when all wait. While one waits for real I/O, or in a call that the clock cannot see,
     a jump first waits for `patience` quiet real seconds.
 
+    `time.time` and `datetime.now` begin at `start`, an aware datetime, or else at the real time.
     `@virtual_time()` decorates a sync or async function.
 
     Raises `AssertionError` if all wait for each other for five real seconds, and `RuntimeError`
-    inside another `virtual_time`, or for an event loop other than asyncio's own.
+    inside another `virtual_time`, or for an event loop other than asyncio's own. Raises
+    `ValueError` for a naive `start`.
     """
 
-    def __init__(self, *, patience: float | timedelta = 0.05) -> None:
+    def __init__(
+        self, *, start: datetime | None = None, patience: float | timedelta = 0.05
+    ) -> None:
+        self._start = None if start is None else _epoch_ns(start)
         self._patience = positive_ns(patience, "patience")
 
     def __enter__(self) -> ManualClock:
-        self._entered = _enter(self._patience)
+        self._entered = self._block()
         return self._entered.__enter__()
 
     def __exit__(self, *exc_info: Any) -> None:
         self._entered.__exit__(*exc_info)
 
     def __call__(self, function: F) -> F:
-        return cast(F, decorate(function, lambda: _enter(self._patience)))
+        return cast(F, decorate(function, self._block))
+
+    @contextmanager
+    def _block(self) -> Iterator[ManualClock]:
+        if virtual_thread() is not None:
+            raise RuntimeError("this thread is in virtual_time already: use the clock that it has")
+        clock = _VirtualClock(scheduler := VirtualTime(self._patience, self._start))
+        with install(_PATCHES), _STAND_INS, as_default(clock.if_it_applies), scheduler:
+            if (loop := running_loop()) is not None:
+                io.require_drivable(loop.native)
+            yield clock
 
 
-@contextmanager
-def _enter(patience: int) -> Iterator[ManualClock]:
-    clock = VirtualClock(patience)
-    if own.member() is not None:
-        raise RuntimeError("this thread is in virtual_time already: use the clock that it has")
-    times.preload_time_machine()
-    with install(_PATCHES), locks.classes_replaced(), as_default(clock.if_it_applies), clock.world:
-        if (loop := running_loop()) is not None:
-            loops.require_drivable(loop.native)
-        yield clock
+def _epoch_ns(start: datetime) -> int:
+    if not isinstance(start, datetime):
+        raise TypeError(f"start must be an aware datetime, not {start!r}")
+    if start.utcoffset() is None:
+        raise ValueError(f"start must be an aware datetime, as with tzinfo=UTC, not {start!r}")
+    return round(start.timestamp() * 1e6) * 1000
+
+
+class _VirtualWaits(Waits):
+    scheduler: VirtualTime
+
+    def member(self) -> VirtualThread | None:
+        return self.scheduler.member()
+
+    def sleepers(self) -> set[object]:
+        pauses = (each for each in self.scheduler.pauses() if not (each.spare or each.of_loop))
+        return super().sleepers() | {pause.member.activity.ident for pause in pauses}
+
+
+class _VirtualClock(ManualClock):
+    """The face that virtual time shows to stopcard and to the test."""
+
+    _scheduler: VirtualTime
+
+    def __init__(self, scheduler: VirtualTime) -> None:
+        self._use(_VirtualWaits(scheduler))
+
+    def if_it_applies(self) -> Self | None:
+        """This clock, if the calling thread keeps it."""
+        return None if self._scheduler.member() is None else self
+
+    def now_ns(self) -> int:
+        return self._scheduler.now_ns()
+
+    @property
+    def elapsed(self) -> float:
+        ended_at = self._scheduler.ended_at
+        return super().elapsed if ended_at is None else ended_at / SECOND
+
+    def _advance(self, ns: int) -> None:
+        if (member := self._scheduler.member()) is None:
+            super()._advance(ns)
+        else:  # so that the other threads do what falls due, each at its own time
+            Pause(member).wait_until(self.now_ns() + ns)

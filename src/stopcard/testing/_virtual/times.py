@@ -1,47 +1,22 @@
-"""The `time` module's clocks, and its sleep."""
+"""The clocks of `time` and `datetime`, and `time.sleep`. Each stand-in is given the real one."""
 
+import datetime
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+import warnings
 from functools import partial
-from importlib import import_module
-from inspect import unwrap
 from typing import Any
 
 from ..._tokens.system import LONGEST_SLEEP
-from ...patching._install import Patch
-from .callers import virtual_caller
-from .readings import CLOCKS
+from ...patching._install import Function
+from .._scheduler import Pause
+from .world import CLOCKS, VirtualTime, virtual_caller
 
 _CONVERSION = "__float__" if sys.version_info >= (3, 15) else "__index__"  # that timeouts may have
-
-
-def _seconds(clock: str, real: Callable[[], float]) -> Callable[[], float]:
-    def read() -> float:
-        member = virtual_caller(reading=True)
-        return real() if member is None else member.world.readings.seconds(clock)
-
-    return read
-
-
-def _nanoseconds(clock: str, real: Callable[[], int]) -> Callable[[], int]:
-    def read() -> int:
-        member = virtual_caller(reading=True)
-        return real() if member is None else member.world.readings.nanoseconds(clock)
-
-    return read
-
-
-def _sleep(real: Callable[[float], None]) -> Callable[[float], None]:
-    def sleep(seconds: float, /) -> None:
-        member = virtual_caller()
-        if member is None or not is_timeout(seconds):
-            real(seconds)
-        else:
-            member.nap().wait_until(member.world.readings.after(seconds))
-
-    return sleep
+_UTCNOW_IS_DEPRECATED = (  # in Python's own words, which programs have filters for
+    "datetime.datetime.utcnow() is deprecated and scheduled for removal in a future version. Use "
+    "timezone-aware objects to represent datetimes in UTC: datetime.datetime.now(datetime.UTC)."
+)
 
 
 def is_timeout(seconds: Any) -> bool:
@@ -50,31 +25,71 @@ def is_timeout(seconds: Any) -> bool:
     return is_number and 0 < float(seconds) <= LONGEST_SLEEP
 
 
-# time-machine takes what it finds in `time` for C functions, and crashes on anything else.
-# Version 3 looks as it loads, and version 2 at each start and stop.
+def _source(clock: str) -> VirtualTime | None:
+    """The virtual time that the caller reads. time-machine wins, as a mock of the function does."""
+    if (member := virtual_caller(reading=True)) is None:
+        return None
+    hatch = getattr(sys.modules.get("time_machine"), "escape_hatch", None)
+    return None if clock == "time" and hatch and hatch.is_travelling() else member.scheduler
 
 
-def preload_time_machine() -> None:
-    with suppress(ImportError):
-        import_module("_time_machine")
+def _seconds(clock: str, real: Function) -> object:
+    return real() if (source := _source(clock)) is None else source.seconds(clock)
 
 
-def _with_the_built_ins(real: Callable[..., object]) -> Callable[..., object]:
-    def call(*args: object, **kwargs: object) -> object:
-        patched = {name: each for name, each in vars(time).items() if hasattr(each, "__wrapped__")}
-        vars(time).update({name: unwrap(each) for name, each in patched.items()})
-        try:
-            return real(*args, **kwargs)
-        finally:
-            vars(time).update(patched)
-
-    return call
+def _nanoseconds(clock: str, real: Function) -> object:
+    return real() if (source := _source(clock)) is None else source.nanoseconds(clock)
 
 
-PATCHES = [
-    Patch("time_machine:travel.start", _with_the_built_ins),
-    Patch("time_machine:travel.stop", _with_the_built_ins),
-    *(Patch(f"time:{name}", partial(_seconds, name), beneath=True) for name in CLOCKS),
-    *(Patch(f"time:{name}_ns", partial(_nanoseconds, name), beneath=True) for name in CLOCKS),
-    Patch("time:sleep", _sleep, beneath=True),
-]
+def _sleep(real: Function, seconds: Any, /) -> None:
+    if (member := virtual_caller()) is None or not is_timeout(seconds):
+        real(seconds)
+    else:
+        Pause(member).wait_until(member.scheduler.after(seconds))
+
+
+def _of_seconds(real: Function, seconds: float | None = None, /) -> object:
+    if seconds is None and (source := _source("time")) is not None:
+        seconds = source.seconds("time")
+    return real(seconds)
+
+
+def _asctime(real: Function, *when: object) -> object:
+    return real(*when or [time.localtime()])
+
+
+def _strftime(real: Function, form: str, /, *when: object) -> object:
+    return real(form, *when or [time.localtime()])
+
+
+def _now(real: Any, tz: datetime.tzinfo | None = None) -> Any:
+    if (source := _source("time")) is None:
+        return real(tz)
+    return real.__self__.fromtimestamp(source.seconds("time"), tz)
+
+
+def _utcnow(real: Any) -> object:
+    if sys.version_info >= (3, 12):  # the real one would blame this module
+        warnings.warn(_UTCNOW_IS_DEPRECATED, DeprecationWarning, stacklevel=2)
+    return real.__self__.now(datetime.UTC).replace(tzinfo=None)
+
+
+def _today(real: Any) -> object:
+    source = _source("time")
+    return real() if source is None else real.__self__.fromtimestamp(source.seconds("time"))
+
+
+# freezegun may have put a subclass under the name.
+_datetime, _date = (each for each in datetime.datetime.__mro__ if each.__module__ == "datetime")
+
+FUNCTIONS: dict[tuple[object, str], Function] = {
+    **{(time, name): partial(_seconds, name) for name in CLOCKS},
+    **{(time, f"{name}_ns"): partial(_nanoseconds, name) for name in CLOCKS},
+    **{(time, name): _of_seconds for name in ("ctime", "gmtime", "localtime")},
+    (time, "asctime"): _asctime,
+    (time, "sleep"): _sleep,
+    (time, "strftime"): _strftime,
+    (_date, "today"): _today,
+    (_datetime, "now"): _now,
+    (_datetime, "utcnow"): _utcnow,
+}
