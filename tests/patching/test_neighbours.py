@@ -58,6 +58,33 @@ def test_gevents_events_and_queues_keep_the_rules():
     assert printed == "False item"
 
 
+@pytest.mark.skipif(not find_spec("gevent"), reason="needs gevent")
+def test_under_gevent_a_deadline_is_a_failed_call_and_a_pause_is_no_cleanup():
+    printed = run_program("""
+        import gevent.monkey; gevent.monkey.patch_all()
+        import select, time
+        from stopcard import DeadlineExceeded, time_limit
+        from stopcard.patching import patch_blocking
+
+        patch_blocking()
+        poll = getattr(select, "poll", None)
+        try:
+            with time_limit(0.2):
+                try:
+                    poll().poll(-1) if poll else time.sleep(100)
+                except Exception as error:
+                    print(type(error).__name__)
+                    time.sleep(0.001)
+                    print("retried")
+                finally:
+                    time.sleep(0.001)
+                    print("cleaned")
+        except DeadlineExceeded:
+            print("ended")
+    """)
+    assert printed.split() == ["Interrupted", "cleaned", "ended"]
+
+
 @pytest.mark.parametrize("options", [[], ["--preload"]], ids=["plain", "preloaded"])
 def test_calls_are_stopped_in_gunicorns_gevent_worker(options):
     pytest.importorskip("trustme")

@@ -4,13 +4,17 @@ import _thread
 import errno
 import os
 import socket
+import struct
 import sys
 from contextlib import suppress
+from functools import partial
+from itertools import count
 
 import pytest
 
 from stopcard import CancellationSource, Cancelled, DeadlineBudget, scope
 from stopcard.patching._install import Patch, install
+from stopcard.patching._stdlib import lookups as _lookups
 from stopcard.patching._stdlib import sockets as _sockets
 from tests.patching.calls import (
     LONG,
@@ -253,6 +257,14 @@ def test_a_connect_keeps_its_timeout_and_its_errors(stack, open_block):
         assert client.gettimeout() is None
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux applies SO_SNDTIMEO to a connect")
+def test_a_connect_keeps_its_timeout_in_the_system(stack, open_block):
+    listener = full_listener(stack, socket.AF_INET, ("127.0.0.1", 0))
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 0, 1000))
+        assert client.connect_ex(listener.getsockname()) == errno.EINPROGRESS
+
+
 def test_a_stopped_accept_leaves_the_listener_good(stack, timeout):
     listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
     listener.settimeout(timeout)
@@ -294,6 +306,30 @@ def test_a_datagram_socket_stays_good_and_its_send_is_never_stopped(stack, timeo
         assert sock.recv(9) == sock.recv(9) == b"metric"
 
 
+@pytest.mark.parametrize("moment", range(20))
+def test_ctrl_c_at_any_moment_of_a_receive_leaves_a_datagram_socket_good(stack, moment):
+    sock = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+    sock.bind(("127.0.0.1", 0))
+    returns = count()
+
+    def interrupt(frame, event, arg):
+        if event == "c_return" and frame.f_globals is vars(_sockets) and next(returns) == moment:
+            raise KeyboardInterrupt
+
+    def receive():
+        with scope(CancellationSource().token):
+            sock.sendto(b"a", sock.getsockname())
+            return sock.recv(1)
+
+    with suppress(KeyboardInterrupt):
+        sys.setprofile(interrupt)
+        receive()
+    sys.setprofile(None)
+    with meanwhile(receive) as outcome:
+        pass
+    assert outcome == [b"a"]
+
+
 @pytest.fixture
 def slow_resolver():
     """Lookups wait, out of any patch's reach, until the test ends."""
@@ -323,6 +359,58 @@ LOOKUPS = {
 def test_a_slow_lookup_is_left_behind(slow_resolver, lookup):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         stop(lambda: lookup(listener.getsockname()[1]))
+
+
+class Outage:
+    """A resolver that hangs for names that end in ".down", until `end`."""
+
+    def __init__(self):
+        self.asked, self._gate = [], _thread.allocate_lock()
+        self._gate.acquire()
+
+    def __call__(self, host, *args):
+        self.asked.append(host)
+        if host.endswith(".down"):
+            with self._gate:
+                pass
+        return [host, *args]
+
+    def end(self):
+        if self._gate.locked():
+            self._gate.release()
+
+
+@pytest.fixture
+def outage():
+    outage = Outage()
+    with install([Patch("socket:getaddrinfo", lambda _: outage, beneath=True, aliases=False)]):
+        wait_until(lambda: not _lookups._still_running())
+        yield outage
+    outage.end()
+
+
+def test_stopped_lookups_of_one_name_share_a_thread_and_its_result(outage):
+    for port in (1, 1, 2):
+        stop(partial(socket.getaddrinfo, "cache.down", port))
+    token = CancellationSource().token
+    with meanwhile(lambda: (wait_until(lambda: blocked_calls(token)), outage.end())), scope(token):
+        assert socket.getaddrinfo("cache.down", 1) == ["cache.down", 1]
+        assert outage.asked == ["cache.down"]
+        assert socket.getaddrinfo("cache.down", 2) == ["cache.down", 2]
+
+
+def test_an_outage_leaves_few_threads_and_holds_up_no_name_that_resolves(outage, monkeypatch):
+    monkeypatch.setattr(_lookups, "_MOST_LEFT", 2)
+    with scope(CancellationSource().token):
+        socket.getaddrinfo("db.up", 1)
+    for number in range(4):
+        stop(partial(socket.getaddrinfo, f"{number}.down", 1))
+    with scope(CancellationSource().token):
+        assert socket.getaddrinfo("db.up", 1) == ["db.up", 1]
+        wait_until(lambda: len(outage.asked) >= 4)
+        assert sorted(outage.asked) == ["0.down", "1.down", "db.up", "db.up"]
+        outage.end()
+        assert socket.getaddrinfo("new.up", 1) == ["new.up", 1]
 
 
 def test_a_lookup_gives_its_result_or_its_error():

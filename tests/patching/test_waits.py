@@ -13,7 +13,17 @@ from time import sleep as imported_early
 
 import pytest
 
-from stopcard import CancellationSource, Cancelled, DeadlineBudget, scope, shield
+from stopcard import (
+    CancellationSource,
+    Cancelled,
+    DeadlineBudget,
+    DeadlineExceeded,
+    Interrupted,
+    scope,
+    shield,
+    time_limit,
+)
+from stopcard.patching._stdlib import readiness as _readiness
 from tests.patching import soak
 from tests.patching.calls import (
     LONG,
@@ -67,6 +77,14 @@ def test_a_wait_does_not_begin_after_a_request(wait):
         wait()
 
 
+@each_wait
+def test_a_deadline_is_an_ordinary_error_of_the_wait(wait, clock):
+    with pytest.raises(DeadlineExceeded), time_limit(1):
+        clock.advance(1)
+        with pytest.raises(Interrupted):
+            wait()
+
+
 def test_a_real_deadline_ends_a_sleep():
     with pytest.raises(TimeoutError, match="budget"), DeadlineBudget(0.01):
         time.sleep(LONG)
@@ -87,12 +105,24 @@ def test_a_sleep_for_another_kind_of_number_is_stopped():
     stop(lambda: time.sleep(numpy.int64(LONG)))
 
 
-def test_a_barrier_that_a_stopped_thread_has_left_still_works():
-    barrier = threading.Barrier(2)
-    stop(barrier.wait)
+def test_a_stopped_wait_breaks_a_barrier_as_its_timeout_does():
+    barrier = threading.Barrier(3)
     with meanwhile(barrier.wait) as other:
-        mine = barrier.wait()
-    assert {mine, *other} == {0, 1}
+        wait_until(lambda: barrier.n_waiting)
+        stop(barrier.wait)
+    assert barrier.broken
+    assert isinstance(other[0], threading.BrokenBarrierError)
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [lambda fs: concurrent.futures.wait(fs), lambda fs: next(concurrent.futures.as_completed(fs))],
+    ids=["wait", "as_completed"],
+)
+def test_a_stopped_wait_for_futures_leaves_no_waiter_on_them(wait):
+    futures = [concurrent.futures.Future() for _ in range(2)]
+    stop(lambda: wait(iter(futures)))
+    assert [future._waiters for future in futures] == [[], []]
 
 
 def test_what_need_not_wait_is_never_stopped():
@@ -213,14 +243,105 @@ def test_a_selector_is_stopped_and_left_as_it_was(pair, name):
                 selector.select()
 
 
+@not_on_windows("poll")
+@pytest.mark.parametrize("timeout", [None, -1, LONG * 1000])
+def test_a_poll_object_is_stopped_and_otherwise_gives_what_is_ready(pair, timeout):
+    poll = select.poll()
+    poll.register(pair[0], select.POLLIN)
+    stop(lambda: poll.poll(timeout))
+    assert ready_once_it_waits(pair, lambda: poll.poll(timeout)) == [
+        (pair[0].fileno(), select.POLLIN)
+    ]
+
+
+def through_select(sock):
+    return select.select([sock], [], [])[0]
+
+
+def through_poll(sock):
+    poll = select.poll()
+    poll.register(sock, select.POLLIN)
+    return poll.poll()
+
+
+def through(kind):
+    def wait(sock):
+        with getattr(selectors, kind)() as selector:
+            selector.register(sock, selectors.EVENT_READ)
+            return selector.select()
+
+    return wait
+
+
+READY = [through_select, through_poll, through("PollSelector"), lambda sock: sock.recv(1)]
+
+
+@pytest.fixture
+def datagram_socket(stack):
+    def make():
+        sock = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+        sock.bind(("127.0.0.1", 0))
+        return sock
+
+    return make
+
+
+def waiting_under(stack, token, wait, sock):
+    def run():
+        with scope(token):
+            return wait(sock)
+
+    return stack.enter_context(meanwhile(run))
+
+
 @not_on_windows("/proc")
-def test_waits_leave_no_descriptor_and_no_watcher(pair):
-    source, before = CancellationSource(), len(os.listdir("/proc/self/fd"))
-    for _ in range(10):
-        with scope(source.token):
-            select.select([pair[0]], [], [], 0.001)
-    assert len(os.listdir("/proc/self/fd")) <= before
+def test_waits_need_no_descriptor_and_leave_no_watcher(stack, datagram_socket):
+    source, sock = CancellationSource(), datagram_socket()
+    before = len(os.listdir("/proc/self/fd"))
+    outcomes = [waiting_under(stack, source.token, wait, sock) for wait in READY[:3]]
+    outcomes.append(waiting_under(stack, source.token, READY[3], datagram_socket()))
+    wait_until(lambda: blocked_calls(source.token) >= len(READY))
+    opened = len(os.listdir("/proc/self/fd")) - before
+    source.cancel()
+    wait_until(lambda: all(outcomes))
+    assert opened <= 1  # the second socket
     assert not source.token._watch
+
+
+@not_on_windows("poll")
+def test_a_crowd_of_idle_waits_rests_until_data_or_a_stop(stack, datagram_socket, monkeypatch):
+    monkeypatch.setattr(_readiness, "_IDLE_AFTER", 0)
+    monkeypatch.setattr(_readiness, "_CROWD", 0)
+    source, waits = CancellationSource(), [*READY, through("DefaultSelector")] * 2
+    socks = [datagram_socket() for _ in waits]
+    outcomes = [
+        waiting_under(stack, source.token, *each) for each in zip(waits, socks, strict=True)
+    ]
+    stack.callback(source.cancel)
+    wait_until(lambda: len(_readiness._lookout._resting) == len(waits))
+    for sock in socks[:5]:
+        sock.sendto(b"a", sock.getsockname())
+    wait_until(lambda: all(outcomes[:5]))
+    source.cancel()
+    wait_until(lambda: all(outcomes) and not _readiness._lookout._on_duty.locked())
+    assert all(found and not isinstance(found, BaseException) for [found] in outcomes[:5])
+    assert all(isinstance(error, Cancelled) for [error] in outcomes[5:])
+
+
+@not_on_windows("wait that outlasts its socket")
+def test_a_file_that_another_thread_closes_is_no_error_for_select(pair):
+    token = CancellationSource().token
+
+    class Closing:
+        """A socket that is closed once the wait has begun."""
+
+        numbers = iter([pair[0].fileno()])
+
+        def fileno(self):
+            return next(self.numbers, -1)
+
+    with scope(token):
+        assert select.select([Closing()], [], [], LONG) == ([], [], [])
 
 
 def test_a_sleep_for_longer_than_windows_lets_a_lock_wait_is_stopped():

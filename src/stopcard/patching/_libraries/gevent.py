@@ -5,18 +5,19 @@ They all wait in the hub, so a stop is thrown into the greenlet, as `gevent.Time
 
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from ..._tokens.errors import broke_connection
-from ..._tokens.system import waits
+from ..._tokens.system import LONGEST_SLEEP, waits
 from ..._tokens.token import Cancelled
 from .._calls import Calls
-from .._install import Function, Patch
+from .._install import Function, Library, Patch
 from .._stdlib import subprocess as _subprocess
 from .._stdlib.connections import abort_receive, abort_send, broken, cut_short, note_accepted
+from .._stdlib.lookups import LOOKUPS
 from .._stdlib.selectors import stoppable_select
 from .._stdlib.sockets import closing_on_a_stop
 from .._stoppable import stoppable
@@ -44,10 +45,12 @@ def _bell() -> Iterator[Any]:
         bell.close()
 
 
-def in_hub(calls: Calls, call: Callable[[], Any]) -> Any:
-    """Return `call()`, which waits in gevent's hub. Raises `Cancelled` on a stop."""
+def _in_hub(calls: Calls | None, call: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Make a call that waits in gevent's hub. Raises the stop of `calls`, if there are any."""
+    if calls is None:
+        return call(*args, **kwargs)
     with _bell() as bell:
-        return calls.run(type(bell).send, bell, call)
+        return calls.run(type(bell).send, bell, call, args, kwargs)
     raise calls.stop()
 
 
@@ -73,18 +76,30 @@ def _switch(original: Function) -> Function:
     return switch
 
 
-def _waiting(original: Function, *, timeout_at: int, name: str = "timeout") -> Function:
-    """For a call whose timeout is the argument at `timeout_at`, or `name`."""
+def _waiting(original: Function, *, timeout_at: int = sys.maxsize) -> Function:
+    """For a call whose timeout, if it has one, is the argument at `timeout_at`."""
 
     def wait(*args: Any, **kwargs: Any) -> Any:
-        timeout = args[timeout_at] if len(args) > timeout_at else kwargs.get(name)
-        # `sleep()` only lets other greenlets run.
-        calls = None if name == "seconds" and timeout is None else stoppable_select(timeout)
-        if calls is None:
-            return original(*args, **kwargs)
-        return in_hub(calls, partial(original, *args, **kwargs))
+        timeout = args[timeout_at] if len(args) > timeout_at else kwargs.get("timeout")
+        return _in_hub(stoppable_select(timeout), original, *args, **kwargs)
 
     return wait
+
+
+def _sleep(original: Function) -> Function:
+    def sleep(seconds: Any = 0, ref: Any = True) -> Any:
+        calls = stoppable(sleeps=True) if waits(seconds, LONGEST_SLEEP) else None
+        return _in_hub(calls, original, seconds, ref)
+
+    return sleep
+
+
+def _poll(original: Function) -> Function:
+    def poll(self: Any, timeout: Any = None) -> Any:
+        calls = None if timeout == 0 else stoppable_select(None)  # a negative timeout is for ever
+        return _in_hub(calls, original, self, timeout)
+
+    return poll
 
 
 def _child(original: Function, *, timeout_at: int) -> Function:
@@ -98,9 +113,8 @@ def _child(original: Function, *, timeout_at: int) -> Function:
 
 def _on_socket(original: Function) -> Function:
     def call(sock: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not waits(sock.gettimeout()) or (calls := stoppable()) is None:
-            return original(sock, *args, **kwargs)
-        return in_hub(calls, partial(original, sock, *args, **kwargs))
+        calls = stoppable() if waits(sock.gettimeout()) else None
+        return _in_hub(calls, original, sock, *args, **kwargs)
 
     return call
 
@@ -156,18 +170,23 @@ def _connect(original: Function) -> Function:
 
 _send = partial(_transfer, receives=False)
 _receive = partial(_transfer, receives=True)
-_lookup = partial(_waiting, timeout_at=sys.maxsize)
 _SOCKET = "gevent._socket3:socket"
 _TLS = "gevent.ssl:SSLSocket"
-_LOOKUPS = ["getaddrinfo", "gethostbyname", "gethostbyname_ex", "gethostbyaddr", "getnameinfo"]
+_GEVENT = Library(
+    "gevent",
+    oldest="22.10.2",
+    otherwise="calls that wait in gevent will not be stopped",
+    needs=[f"{_SOCKET}._sock"],
+)
 
-PATCHES = [
+PATCHES = _GEVENT.patches(
     Patch("gevent.hub:Hub.switch", _switch),
     Patch("gevent.hub:Hub.wait", lambda original: original),  # only for its frame: see `_switch`
-    Patch("gevent.hub:sleep", partial(_waiting, timeout_at=0, name="seconds")),
+    Patch("gevent.hub:sleep", _sleep),
     Patch("gevent.select:select", partial(_waiting, timeout_at=3)),
+    Patch("gevent.select:poll.poll", _poll),
     Patch("gevent.selectors:GeventSelector.select", partial(_waiting, timeout_at=1)),
-    *(Patch(f"gevent._socketcommon:{name}", _lookup) for name in _LOOKUPS),
+    *(Patch(f"gevent._socketcommon:{name}", _waiting) for name in LOOKUPS),
     Patch(f"{_SOCKET}.accept", _accept),
     Patch("gevent.server:StreamServer.do_read", _server_accept),
     Patch(f"{_SOCKET}.connect", _connect),
@@ -184,4 +203,4 @@ PATCHES = [
     Patch("gevent.subprocess:Popen.wait", partial(_child, timeout_at=1)),
     Patch("gevent.subprocess:Popen.communicate", partial(_waiting, timeout_at=2)),
     Patch("gevent.subprocess:Popen.__exit__", _subprocess.killing_on_a_stop),
-]
+)

@@ -4,14 +4,9 @@ import _socket
 import errno
 import socket
 import sys
-from collections.abc import Callable
 from contextlib import suppress
-from types import TracebackType
 from typing import Any
 from weakref import ref
-
-from ..._tokens.errors import broke_connection
-from .._calls import Calls
 
 if sys.platform == "win32":
     from .windows import cancel_calls, wake_loop
@@ -35,38 +30,10 @@ def shut_down(descriptor: int, *, loop: object = None) -> None:
                 wake_loop(loop, descriptor)
 
 
-class aborting:  # noqa: N801
-    """A block of calls on the socket `fileno()`. A stop shuts that down, and raises `Cancelled`."""
-
-    def __init__(self, calls: Calls, fileno: Callable[[], int]) -> None:
-        self._calls = calls
-        self._fileno = fileno
-
-    def __enter__(self) -> None:
-        self._frame = sys._getframe()  # one of its own, since a function may nest several blocks
-        if not self._calls.begin(self._frame, _shut_down_by, self._fileno):
-            self.__exit__(None, None, None)
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        aborted = self._calls.end(self._frame)
-        del self._frame
-        if aborted and isinstance(error, Exception | None):
-            raise broke_connection(self._calls.stop()) from None
-
-
-def _shut_down_by(fileno: Callable[[], int]) -> None:
-    with suppress(OSError, ValueError, AttributeError):  # its owner has let go of it
-        shut_down(fileno())
-
-
 # Sockets take no new attribute, and a `WeakSet` is too slow to ask at every receive.
 broken: dict[int, object] = {}
 _accepted: dict[int, object] = {}
+_ended: dict[int, object] = {}
 
 
 def _add(sockets: dict[int, object], sock: object) -> None:
@@ -76,6 +43,15 @@ def _add(sockets: dict[int, object], sock: object) -> None:
 
 def note_accepted(sock: object) -> None:
     _add(_accepted, sock)
+
+
+def note_ended(sock: object) -> None:
+    """One side has ended TLS, so a read may return although nothing more arrives."""
+    _add(_ended, sock)
+
+
+def has_ended(sock: object) -> bool:
+    return id(sock) in _ended
 
 
 def abort_send(sock: Any) -> None:

@@ -37,12 +37,12 @@ def wait_in_slices(
     Raises the stop of `calls`. A wait for descriptors passes their `events`, so that it can rest.
     """
     countdown, busy = Countdown(timeout), Countdown(_IDLE_AFTER)
-    found = _one_slice(calls, wait, countdown)
+    found = one_slice(calls, wait, countdown)
     try:
         while not found and countdown.left() != 0:
             if events is not None and busy.left() == 0 and hasattr(select, "poll"):
                 _lookout.rest(calls, events(), countdown)
-            found = _one_slice(calls, wait, countdown)
+            found = one_slice(calls, wait, countdown)
     except (ValueError, OSError) as error:
         # Another thread has closed a file, for which one long wait would have had no error.
         if events is None or getattr(error, "errno", errno.EBADF) != errno.EBADF:
@@ -52,7 +52,8 @@ def wait_in_slices(
     return found
 
 
-def _one_slice(calls: Calls, wait: Callable[[float], T], countdown: Countdown) -> T:
+def one_slice(calls: Calls, wait: Callable[[float], T], countdown: Countdown) -> T:
+    """Virtual time patches this function, and `wait_for_socket`."""
     if (left := ns_left(calls.token)) == 0:
         calls.wake()  # sooner than a timer would
     ns = min(max(left or _SLICE, MILLISECOND), _SLICE)  # a test's clock may stand still
@@ -69,6 +70,13 @@ def wait_until_ready(
     """Wait for `is_ready`, and return False after `timeout`. Raises the stop of `calls`."""
     wait = partial(is_ready, descriptor, writing=writing)
     return wait_in_slices(calls, wait, timeout, lambda: {descriptor: _flag(writing=writing)})
+
+
+def wait_for_socket(
+    calls: Calls, descriptor: int, timeout: float | None, *, writing: bool = False
+) -> bool:
+    """As `wait_until_ready`, where `timeout` is a socket's own."""
+    return wait_until_ready(calls, descriptor, timeout, writing=writing)
 
 
 def is_ready(descriptor: int, timeout: float = 0, *, writing: bool = False) -> bool:

@@ -4,13 +4,17 @@ import sys
 from contextlib import suppress
 from importlib import import_module
 from threading import Thread
+from traceback import walk_tb
 from typing import Any
 
 from ..._tokens.system import acquire_in_slices, holds_up_signals, waits
+from ..._tokens.token import Cancelled
 from .._calls import Calls, release
 from .._install import Function, Patch, install
 from .._stoppable import stoppable
 from .readiness import wait_in_slices
+
+_FUTURES = "concurrent.futures._base"
 
 
 class Waiter:
@@ -71,6 +75,34 @@ def _wait(original: Function) -> Function:
     return wait
 
 
+def _barrier_wait(original: Function) -> Function:
+    def _wait(barrier: Any, timeout: Any) -> Any:
+        try:
+            return original(barrier, timeout)
+        except Cancelled:
+            barrier._break()  # as its timeout does, or two parties could get one index
+            raise
+
+    return _wait
+
+
+def _futures_wait(original: Function) -> Function:
+    """`concurrent.futures.wait` takes its waiter off the futures only if it returns."""
+
+    def wait(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except Cancelled as stop:
+            for frame, _ in walk_tb(stop.__traceback__):
+                if frame.f_globals.get("__name__") == _FUTURES and "waiter" in frame.f_locals:
+                    for future in frame.f_locals["fs"]:
+                        with future._condition:
+                            future._waiters.remove(frame.f_locals["waiter"])
+            raise
+
+    return wait
+
+
 _joiners: dict[Waiter, Thread] = {}
 
 
@@ -127,6 +159,8 @@ _ANNOUNCE_END = Patch("threading:Thread._delete", _announce_end)
 
 PATCHES = [
     Patch("threading:Condition.wait", _wait),
+    Patch("threading:Barrier._wait", _barrier_wait),
+    Patch(f"{_FUTURES}:wait", _futures_wait),
     Patch("threading:Thread.join", _join),
     _ANNOUNCE_END,
 ]
