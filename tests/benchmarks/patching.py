@@ -5,10 +5,12 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+import threading
+import time
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 
-from stopcard import DeadlineBudget, time_limit
+from stopcard import CancellationSource, Cancelled, DeadlineBudget, scope, time_limit
 from stopcard.patching import patch_blocking
 from tests.benchmarks.timing import looped, race, row, show, statement, table
 
@@ -44,6 +46,58 @@ def socket_calls(title, here, there):
     table(f"A send or a receive of one byte, {title}", "", "each call", "added")
     for name, seconds in best.items():
         row(name, show(seconds / 2), show((seconds - best["not patched"]) / 2))
+
+
+def limited_exchanges(stack):
+    """gevent's sockets work without its patch, so both contenders run in this process."""
+    import gevent.socket
+
+    def exchange(limit, pair):
+        here, there = map(stack.enter_context, pair)
+        code = "with limit(LIMIT): here.send(b'a'); there.recv(1)"
+        return statement(code, limit=limit, LIMIT=LIMIT, here=here, there=there)
+
+    best = race(
+        {
+            "gevent.Timeout": within(exchange(gevent.Timeout, gevent.socket.socketpair())),
+            "time_limit": within(exchange(time_limit, socket.socketpair()), patch_blocking),
+        }
+    )
+    table("A new limit around one send and receive", "", "each", "times as fast")
+    for name, seconds in best.items():
+        row(name, show(seconds), f"{best['gevent.Timeout'] / seconds:.2f}")
+
+
+def idle_waits(count=500):
+    """Threads that wait for a datagram, beside how late a cancel then ends one of them."""
+
+    def wait(source, ends):
+        with (
+            socket.socket(type=socket.SOCK_DGRAM) as sock,
+            suppress(Cancelled),
+            scope(source.token),
+        ):
+            sock.bind(("127.0.0.1", 0))
+            sock.recv(1)
+        ends.append(time.perf_counter())
+
+    table("Threads that wait for readiness", "threads", "of a core", "latest end after a cancel")
+    for size in (1, 8, count):
+        sources, ends, lateness = [CancellationSource() for _ in range(size)], [], []
+        threads = [threading.Thread(target=wait, args=[each, ends]) for each in sources]
+        with patch_blocking():
+            for thread in threads:
+                thread.start()
+            time.sleep(1)
+            began = time.process_time()
+            time.sleep(1)
+            used = time.process_time() - began
+            for source, thread in zip(sources, threads, strict=True):
+                cancelled = time.perf_counter()
+                source.cancel()
+                thread.join()
+                lateness.append(ends[-1] - cancelled)
+        row(size, f"{used:.1%}", show(max(lateness)))
 
 
 def blocks():
@@ -93,9 +147,8 @@ def limited_gets(port):
 
         contenders["func_timeout"] = within(looped(lambda: func_timeout(LIMIT, get)))
     best = race(contenders)
-    table("A Redis GET with a limit of its own", "", "each", "added")
-    for name, seconds in best.items():
-        row(name, show(seconds), show(seconds - best["no limit"]))
+    table("A Redis GET with a limit of its own", "", "each", "added", "times as fast")
+    rows_beside(best, "no limit")
     if find_spec("gevent"):  # in a process of its own, since its patch cannot be undone
         command = [sys.executable, "-m", "gevent.monkey", "--module", __spec__.name, str(port)]
         subprocess.run(command, check=True)
@@ -113,8 +166,12 @@ def under_gevent(port):
     best = race(
         {"gevent, no limit": within(looped(get)), "gevent.Timeout": within(looped(with_a_timeout))}
     )
+    rows_beside(best, "gevent, no limit")
+
+
+def rows_beside(best, base):
     for name, seconds in best.items():
-        row(name, show(seconds), show(seconds - best["gevent, no limit"]))
+        row(name, show(seconds), show(seconds - best[base]), f"{best[base] / seconds:.2f}")
 
 
 def main():
@@ -124,7 +181,10 @@ def main():
             from tests.patching.calls import connected_with_tls
 
             socket_calls("with TLS", *connected_with_tls(stack))
+        if find_spec("gevent"):
+            limited_exchanges(stack)
     blocks()
+    idle_waits()
     if find_spec("redis") and shutil.which("redis-server"):
         from tests.patching.libraries.database_servers import redis_server
 

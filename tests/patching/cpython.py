@@ -19,6 +19,7 @@ from importlib import import_module
 from pathlib import Path
 
 MODULES = [
+    "test_poll",
     "test_queue",
     "test_select",
     "test_selectors",
