@@ -20,10 +20,13 @@ from stopcard import current_token, on_report
 from stopcard.integrations.asgi import DeadlineMiddleware
 from stopcard.integrations.httpx import AsyncClient
 
+# Let a caller shorten a read, or end it by hanging up. Do so only for callers that you trust.
+TRUSTING = {"header_methods": ["GET"], "disconnect_methods": ["GET"]}
+
 
 def make_warehouse():
     app = FastAPI()
-    app.add_middleware(DeadlineMiddleware, timeout=30)
+    app.add_middleware(DeadlineMiddleware, timeout=30, **TRUSTING)
 
     @app.get("/stock")
     async def stock(work: float):
@@ -43,7 +46,7 @@ def make_shop(warehouse_url):
             yield
 
     app = FastAPI(lifespan=lifespan)
-    app.add_middleware(DeadlineMiddleware, timeout=2)
+    app.add_middleware(DeadlineMiddleware, timeout=2, **TRUSTING)
 
     @app.get("/product")
     async def product(work: float = 0):
@@ -79,6 +82,6 @@ async def main():
 
 
 if __name__ == "__main__":
-    logging.basicConfig(stream=sys.stdout, format="  logged: %(message)s")  # each 504 says where
+    logging.basicConfig(stream=sys.stdout, format="  logged: %(message)s")  # with a traceback
     with on_report(lambda report: print(f"  {report.name}: {report.kind}, {report.elapsed:.2f} s")):
         asyncio.run(main())

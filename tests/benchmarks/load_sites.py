@@ -1,6 +1,7 @@
 """The sites of the load run. Each answers with its query's number and PostgreSQL's process id."""
 
 import gc
+import logging
 import os
 
 from psycopg.conninfo import conninfo_to_dict
@@ -22,6 +23,9 @@ def _query(arguments):
 
 
 def _started(app):
+    handler = logging.StreamHandler()  # one line for each 504, without its traceback
+    handler.addFilter(lambda record: setattr(record, "exc_info", None) or True)
+    logging.getLogger("stopcard").addHandler(handler)
     gc.freeze()  # or one full collection of what the framework has imported pauses every request
     return app
 
@@ -57,8 +61,20 @@ def fastapi_site():
         async def pass_on(request, call_next):
             return await call_next(request)
 
-    app.add_middleware(asgi.DeadlineMiddleware, timeout=LIMIT)
+    app.add_middleware(asgi.DeadlineMiddleware, timeout=LIMIT, header_methods=["GET"])
     return _started(app)
+
+
+def trusting(get_response):
+    from stopcard.integrations.django import DeadlineMiddleware
+
+    class Trusting(DeadlineMiddleware):
+        header_methods = ("GET",)
+
+    return Trusting(get_response)
+
+
+trusting.async_capable = True
 
 
 def _django(get_application, middleware):
@@ -87,11 +103,12 @@ def _django(get_application, middleware):
     settings.configure(
         ALLOWED_HOSTS=["127.0.0.1"],
         DATABASES={"default": database},
-        MIDDLEWARE=[] if wrapped else ["stopcard.integrations.django.DeadlineMiddleware"],
+        MIDDLEWARE=[] if wrapped else [f"{__name__}.trusting"],
         ROOT_URLCONF=Routes,
         STOPCARD_TIMEOUT=LIMIT,
     )
-    return _started(middleware(get_application(), LIMIT) if wrapped else get_application())
+    app = get_application()
+    return _started(middleware(app, LIMIT, header_methods=["GET"]) if wrapped else app)
 
 
 def django_asgi_site():

@@ -27,7 +27,7 @@ HEADERS = {
 def fastapi_hang_up(limited):
     app, times = FastAPI(), queue.SimpleQueue()
     if limited:
-        app.add_middleware(asgi.DeadlineMiddleware, timeout=30)
+        app.add_middleware(asgi.DeadlineMiddleware, timeout=30, disconnect_methods=["GET"])
 
     @app.get("/")
     async def handler():
@@ -48,7 +48,7 @@ def fastapi_hang_up(limited):
 def flask_expiry(limited):
     app, ended = flask.Flask(__name__), queue.SimpleQueue()
     if limited:
-        app.wsgi_app = wsgi.DeadlineMiddleware(app.wsgi_app, timeout=30)
+        app.wsgi_app = wsgi.DeadlineMiddleware(app.wsgi_app, timeout=30, header_methods=["GET"])
 
     @app.get("/")
     def view():
@@ -65,9 +65,9 @@ def flask_expiry(limited):
 
 
 @contextmanager
-def asgi_calls(method):
+def asgi_calls(**options):
     headers = [(name.encode(), value.encode()) for name, value in HEADERS.items()]
-    scope = {"type": "http", "method": method, "path": "/", "headers": headers}
+    scope = {"type": "http", "method": "GET", "path": "/", "headers": headers}
 
     async def app(scope, receive, send):
         await asyncio.sleep(0)  # as under a server, the loop turns and drops cancelled timers
@@ -86,7 +86,7 @@ def asgi_calls(method):
 
         return call
 
-    yield calling(app), calling(asgi.DeadlineMiddleware(app, 30))
+    yield calling(app), calling(asgi.DeadlineMiddleware(app, 30, **options))
 
 
 @contextmanager
@@ -113,7 +113,7 @@ ROWS = [
 ]
 
 OVERHEADS = [
-    ("ASGI middleware, GET", partial(asgi_calls, "GET")),
-    ("ASGI middleware, POST", partial(asgi_calls, "POST")),
+    ("ASGI middleware", asgi_calls),
+    ("ASGI middleware, with disconnect_methods", partial(asgi_calls, disconnect_methods=["GET"])),
     ("WSGI middleware", wsgi_calls),
 ]

@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from contextlib import closing, contextmanager
+from traceback import walk_tb
 
 import uvicorn
 from werkzeug.serving import make_server
@@ -71,6 +72,11 @@ def answer(connection):
 def fetch(*args, **kwargs):
     with request(*args, **kwargs) as connection:
         return answer(connection)
+
+
+def functions_in(record):
+    """The names in the traceback of the error that a log record has."""
+    return [frame.f_code.co_name for frame, _ in walk_tb(record.exc_info[2])]
 
 
 def eventually(condition):

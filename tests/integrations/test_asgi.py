@@ -23,6 +23,7 @@ from stopcard import (
     time_limit,
 )
 from stopcard.integrations.asgi import DeadlineMiddleware
+from tests.integrations.servers import functions_in
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -60,6 +61,7 @@ class Connection:
         self.sent.append(message)
 
     async def serve(self, app, timeout=5, **options):
+        options = {"disconnect_methods": ["GET", "HEAD"], **options}
         await DeadlineMiddleware(app, timeout, **options)(self.scope, self.receive, self.send)
         return self.sent[0]["status"], b"".join(each["body"] for each in self.sent[1:])
 
@@ -77,7 +79,7 @@ async def until(condition):
 
 
 async def outwait_the_reader():
-    await anyio.sleep(0.03)  # its timer is due before this one
+    await turns(10)
 
 
 async def respond(send, body=b"ok"):
@@ -129,16 +131,15 @@ async def tell_the_limit(scope, receive, send):
 @pytest.mark.parametrize(
     ("method", "options", "limit"),
     [
-        ("GET", {}, b"2.0"),
-        ("POST", {}, b"5.0"),
+        ("GET", {}, b"5.0"),
+        ("POST", {"header_methods": ["GET"]}, b"5.0"),
         ("POST", {"header_methods": ["post"]}, b"2.0"),
-        ("GET", {"header_methods": []}, b"5.0"),
-        ("GET", {"timeout": lambda scope: None}, b"2.0"),
+        ("GET", {"timeout": lambda scope: None, "header_methods": ["GET"]}, b"2.0"),
         ("PUT", {"timeout": lambda scope: None}, b"None"),
         ("PUT", {"timeout": lambda scope: len(scope["method"])}, b"3.0"),
     ],
 )
-async def test_the_limit_comes_from_timeout_and_for_reads_from_a_header(method, options, limit):
+async def test_the_limit_comes_from_timeout_and_if_allowed_from_a_header(method, options, limit):
     connection = Connection(method=method, headers=[(b"X-Request-TIMEOUT", b"2S")])
     assert await connection.serve(tell_the_limit, **options) == (200, limit)
 
@@ -149,15 +150,16 @@ async def test_headers_that_can_be_iterated_only_once_still_reach_the_app():
 
     connection = Connection()
     connection.scope["headers"] = iter([(b"grpc-timeout", b"1S")])
-    assert await connection.serve(app) == (200, b"1S")
+    assert await connection.serve(app, header_methods=["GET"]) == (200, b"1S")
 
 
-async def test_a_504_logs_one_warning_with_its_timeline(too_slow, reports, caplog):
+async def test_a_504_logs_one_error_with_its_timeline_and_the_stop(too_slow, reports, caplog):
     await Connection().serve(too_slow)
     await Connection(DISCONNECT).serve(hang)
     await Connection().serve(tell_the_limit)
     [logged] = caplog.records
-    assert (logged.name, logged.levelname, logged.exc_info) == ("stopcard", "WARNING", None)
+    assert (logged.name, logged.levelname, logged.exc_info[0]) == ("stopcard", "ERROR", Cancelled)
+    assert "app" in functions_in(logged)
     assert logged.getMessage() == f"504 for {reports[0].timeline()}"
 
 
@@ -169,7 +171,7 @@ async def test_an_error_whose_cleanup_is_stopped_is_logged_with_the_504(too_slow
             await too_slow(scope, receive, send)
 
     assert await Connection().serve(app) == (504, b"Gateway Timeout")
-    assert [repr(each.exc_info[1]) for each in caplog.records] == ["KeyError('first')"]
+    assert "KeyError: 'first'" in caplog.text
 
 
 @pytest.mark.only("asyncio")
@@ -250,15 +252,23 @@ async def test_a_disconnect_stops_a_read_request(reports, method):
     ]
 
 
-async def test_a_disconnect_stops_a_write_request_only_on_request(reports):
+@pytest.mark.parametrize("method", ["GET", "POST"])
+async def test_by_default_a_disconnect_stops_nothing(reports, method):
     async def app(scope, receive, send):
         await outwait_the_reader()
         check()
         await respond(send)
 
-    assert await Connection(DISCONNECT, method="POST").serve(app) == (200, b"ok")
-    await Connection(DISCONNECT, method="POST").serve(hang, disconnect_methods=["post"])
+    connection = Connection(DISCONNECT, method=method)
+    await DeadlineMiddleware(app, 5)(connection.scope, connection.receive, connection.send)
+    await Connection(DISCONNECT, method=method).serve(hang, disconnect_methods=[method.lower()])
     assert kinds(reports) == ["success", "caller-requested"]
+
+
+@pytest.mark.parametrize("left", [0, -3])
+async def test_a_request_that_expired_in_a_queue_is_refused(reports, left):
+    assert await Connection().serve(tell_the_limit, lambda scope: left) == (504, b"Gateway Timeout")
+    assert kinds(reports) == ["deadline-requested"]
 
 
 async def test_a_disconnect_in_the_middle_of_the_body_is_a_stop_and_not_an_error(reports):
@@ -289,7 +299,8 @@ async def test_a_server_that_refuses_to_send_to_a_client_that_left_causes_no_err
         raise ConnectionResetError
 
     for app, connection in (hang, Connection(DISCONNECT)), (too_slow, Connection(method="PUT")):
-        await DeadlineMiddleware(app, 5)(connection.scope, connection.receive, send)
+        limited = DeadlineMiddleware(app, 5, disconnect_methods=["GET"])
+        await limited(connection.scope, connection.receive, send)
     assert kinds(reports) == ["caller-requested", "deadline-requested"]
 
 

@@ -38,6 +38,7 @@ from tests.integrations.servers import (
 )
 
 TIMED_OUT = (504, b"Gateway Timeout")
+READS = {"header_methods": ["GET"], "disconnect_methods": ["GET"]}
 BODY = bytes(range(256)) * 4096
 
 
@@ -65,9 +66,9 @@ class Site:
             app.middleware("http")(pass_on)
             app.middleware("http")(pass_on)
         if arrangement == "around the app":
-            self.app = DeadlineMiddleware(app, 5)
+            self.app = DeadlineMiddleware(app, 5, **READS)
         else:
-            app.add_middleware(DeadlineMiddleware, timeout=5)
+            app.add_middleware(DeadlineMiddleware, timeout=5, **READS)
         if arrangement == "inside":
             app.middleware("http")(pass_on)
 
@@ -371,9 +372,9 @@ def test_a_late_error_reaches_the_server(site, caplog, long_moment, path, events
 @pytest.mark.parametrize("path", ["/error-after-a-late-dependency", "/error-with-hung-cleanup"])
 def test_a_late_error_is_logged_even_if_the_answer_is_a_504(site, caplog, path):
     assert fetch(site.port, path)[0] in (500, 504)
-    logged = eventually(lambda: [each.exc_info and each.exc_info[1] for each in caplog.records])
+    assert eventually(lambda: len(caplog.records)) == 1
     ran = site.next(site.events.qsize())  # on a loaded machine, the stop may come first
-    assert repr(logged) == ("[KeyError('late')]" if ran else "[None]")
+    assert ("KeyError: 'late'" in caplog.text) == bool(ran)
     caplog.clear()
 
 

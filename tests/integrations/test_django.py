@@ -18,6 +18,7 @@ from stopcard.patching import patch_blocking
 from tests.integrations.servers import (
     answer,
     fetch,
+    functions_in,
     request,
     under_uvicorn,
     under_werkzeug,
@@ -40,12 +41,16 @@ from stopcard.integrations.django import DeadlineMiddleware  # noqa: E402
 # If a stop passes through Django 5.2, it leaves the request's body to the garbage collector.
 pytestmark = pytest.mark.filterwarnings("ignore:Unclosed file <tempfile.Spooled:ResourceWarning")
 
-OURS = "stopcard.integrations.django.DeadlineMiddleware"
+OURS = f"{__name__}.TrustingReads"
 TIMED_OUT = (504, b"Gateway Timeout")
 FORMS = "MIDDLEWARE", "wrapped"
 ALONE = [(interface, form, "alone") for interface in ("wsgi", "asgi") for form in FORMS]
 WITH_SYNC_MIDDLEWARE = [("asgi", form, "sync middleware") for form in FORMS]
 ENDLESS = "WITH RECURSIVE n(x) AS (SELECT tick() UNION ALL SELECT x FROM n) SELECT count(*) FROM n"
+
+
+class TrustingReads(DeadlineMiddleware):
+    header_methods = disconnect_methods = ("GET",)
 
 
 def sync_only(get_response):
@@ -152,7 +157,9 @@ def running(request, tmp_path_factory):
             "wsgi": (get_wsgi_application, wsgi, under_werkzeug),
             "asgi": (get_asgi_application, asgi, lambda app: under_uvicorn(app, lifespan="off")),
         }[site.interface]
-        app = module.DeadlineMiddleware(make(), 5) if wrapped else make()
+        options = {"disconnect_methods": ["GET"]} if module is asgi else {}
+        options["header_methods"] = ["GET"]
+        app = module.DeadlineMiddleware(make(), 5, **options) if wrapped else make()
         request_finished.connect(site.finished)
         stack.callback(request_finished.disconnect, site.finished)
         site.port = stack.enter_context(server(app))
@@ -202,12 +209,12 @@ def test_a_stopped_view_gets_a_504_and_gives_its_connection_back(
     assert caplog.messages == [f"504 for {report.timeline()}"]
 
 
-def test_a_stopped_query_is_logged_with_its_place_and_not_as_an_error(site, caplog):
+def test_a_stopped_query_is_logged_once_with_its_place(site, caplog):
     with patch_blocking():
         assert fetch(site.port, "/query/1") == TIMED_OUT
     assert site.next() == ["finished"]
     [logged] = caplog.records
-    assert logged.exc_info is None and " in query" in logged.getMessage()
+    assert "query" in functions_in(logged) and " in query" in logged.getMessage()
 
 
 @pytest.mark.parametrize("method", ["GET", "POST"])

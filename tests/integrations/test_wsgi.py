@@ -53,7 +53,7 @@ class TestFlask:
     @pytest.fixture
     def app(self):
         app = flask.Flask(__name__)
-        app.wsgi_app = DeadlineMiddleware(app.wsgi_app, 5)
+        app.wsgi_app = DeadlineMiddleware(app.wsgi_app, 5, header_methods=["GET"])
         return app
 
     def test_expiry_stops_the_view_and_answers_504(self, app, clock, reports):
@@ -260,14 +260,14 @@ def test_the_reports_name_has_no_control_characters(auto_clock, reports):
 @pytest.mark.parametrize(
     ("method", "options", "limit"),
     [
-        ("GET", {}, 2),
-        ("POST", {}, 5),
+        ("GET", {}, 5),
+        ("POST", {"header_methods": ["GET"]}, 5),
         ("POST", {"header_methods": ["POST"]}, 2),
         ("PUT", {"timeout": lambda environ: None}, None),
         ("PUT", {"timeout": lambda environ: timedelta(seconds=len(environ["PATH_INFO"]))}, 1),
     ],
 )
-def test_the_limit_comes_from_timeout_and_for_reads_from_a_header(method, options, limit):
+def test_the_limit_comes_from_timeout_and_if_allowed_from_a_header(method, options, limit):
     def app(environ, start_response):
         return [current_token().remaining]
 
@@ -276,9 +276,18 @@ def test_the_limit_comes_from_timeout_and_for_reads_from_a_header(method, option
     assert list(middleware(environ, None)) == [limit]
 
 
-def test_a_bad_result_of_a_timeout_function_is_an_error_that_says_so():
-    with pytest.raises(ValueError, match=r"^the result of timeout must be positive"):
-        DeadlineMiddleware(print, lambda environ: 0)(environ_for(), None)
+@pytest.mark.parametrize(("result", "error"), [(math.inf, ValueError), ("5", TypeError)])
+def test_a_bad_result_of_a_timeout_function_is_an_error_that_says_so(result, error):
+    with pytest.raises(error, match=r"^the result of timeout must be"):
+        DeadlineMiddleware(print, lambda environ: result)(environ_for(), None)
+
+
+@pytest.mark.parametrize("left", [0, -0.5, -math.inf, timedelta(seconds=-1)])
+def test_a_request_that_expired_in_a_queue_gets_a_504_and_the_app_is_not_called(caplog, left):
+    statuses, middleware = [], DeadlineMiddleware(pytest.fail, lambda environ: left)
+    middleware(environ_for(), lambda status, headers: statuses.append(status))
+    assert statuses == ["504 Gateway Timeout"]
+    assert [each.levelname for each in caplog.records] == ["ERROR"]
 
 
 def test_the_timeout_can_be_a_timedelta(auto_clock):

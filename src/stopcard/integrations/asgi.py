@@ -1,25 +1,18 @@
 """A time limit around each HTTP request of an ASGI application, on asyncio or trio."""
 
+import sys
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from contextlib import suppress
 from typing import Any
 
 from .._blocks.block import Block, last_entered, make_current
+from .._tokens.arguments import require_callable
+from .._tokens.token import Cancelled
 from .._workflows.report import StopKind, StopReport
-from ._web.common import (
-    READ_METHODS,
-    TIMEOUT_BODY,
-    TIMEOUT_HEADERS,
-    Limits,
-    Timeout,
-    method_names,
-    require_app,
-)
-from ._web.errors import without_no_response
-from ._web.frameworks import asgi_route, listen_to_frameworks, settle_in_a_thread
-from ._web.headers import GRAMMARS
+from ._web.frameworks import asgi_route, call_in_a_django_thread, meet_frameworks
+from ._web.headers import Limits, Timeout, method_names
 from ._web.inbox import Inbox, Message, Receive
-from ._web.request import Request, serving
+from ._web.request import TIMEOUT_BODY, TIMEOUT_HEADERS, RequestBoundary, serving
 
 __all__ = ["DeadlineMiddleware"]
 
@@ -27,18 +20,16 @@ Scope = MutableMapping[str, Any]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Any, Any, Any], Awaitable[None]]  # each framework has its own types for these
 
-_WANTED = {name.encode(): name for name in (*GRAMMARS, "expect")}
-
 
 class DeadlineMiddleware:
     """Limit each HTTP request to `timeout` seconds, until its response starts.
 
         app.add_middleware(DeadlineMiddleware, timeout=5)
 
-    `timeout` may be a function of the scope, which gives a duration or None for no limit. For
-    `header_methods`, a request's headers can shorten it. A request that it stops is logged, and
-    answered with a 504 or by the ASGI app `on_timeout`. A response that is merely late is sent. For
-    `disconnect_methods`, a client that hangs up stops the request too.
+    `timeout` may be a function of the scope, which gives a duration or None for no limit. A request
+    that it stops is logged, and answered with a 504 or by the ASGI app `on_timeout`. A response
+    that is merely late is sent. For `header_methods`, a request's headers can shorten the limit.
+    For `disconnect_methods`, a client that hangs up stops the request too.
 
     Raises `ValueError` unless `timeout` is positive and finite, and `TypeError` for an argument of
     the wrong type.
@@ -50,33 +41,33 @@ class DeadlineMiddleware:
         timeout: Timeout,
         *,
         on_timeout: App | None = None,
-        header_methods: Iterable[str] = READ_METHODS,
-        disconnect_methods: Iterable[str] = READ_METHODS,
+        header_methods: Iterable[str] = (),
+        disconnect_methods: Iterable[str] = (),
     ) -> None:
         self.app = app
-        self._limits = Limits(timeout, header_methods)
+        self._limits = Limits(timeout, header_methods, "timeout")
         self._on_timeout = _gateway_timeout if on_timeout is None else on_timeout
         self._disconnect_methods = method_names(disconnect_methods, "disconnect_methods")
-        require_app(app, "app")
-        require_app(self._on_timeout, "on_timeout")
-        listen_to_frameworks()
+        require_callable(app, "app")
+        require_callable(self._on_timeout, "on_timeout")
+        meet_frameworks(in_tasks=True)
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         """Serve one connection. The app's own errors pass unchanged."""
         if scope["type"] != "http":
             await self.app(scope, receive, send)
             return
-        method, headers = scope["method"], _wanted_headers(scope)
-        limit = self._limits.of(scope, method, headers)
+        method = scope["method"]
+        limit = self._limits.of(scope, method, _headers_in)
         around, go_back = _leave_earlier_request()
-        request = Request(method, scope["path"], limit, around)
+        request = RequestBoundary(method, scope["path"], limit, around)
         exchange = _Exchange(request, scope, send)
         inbox = None
         if method in self._disconnect_methods:
             inbox = Inbox(receive, request.hang_up)
             receive = inbox.receive
             # A read would have the server send "100 Continue", and that is for the app to decide.
-            if not headers or all(name != "expect" for name, _ in headers):
+            if all(name.lower() != "expect" for name, _ in _headers_in(scope)):
                 inbox.read_ahead()
         undo = serving.set(request)
         try:
@@ -87,7 +78,7 @@ class DeadlineMiddleware:
                         await self.app(scope, receive, exchange.send)
                         returned = True
                 except BaseExceptionGroup as group:
-                    raise without_no_response(group) from group.__cause__
+                    raise _without_no_response(group) from group.__cause__
                 finally:
                     if not exchange.started:
                         request.name_by(asgi_route(scope))
@@ -104,24 +95,32 @@ class DeadlineMiddleware:
             if go_back is not None:
                 go_back()
             if request.debt is not None:
-                await settle_in_a_thread(request)
+                await call_in_a_django_thread(request.debt)
 
 
 class _Exchange:
     """Sees to it that one request gets one response: the app's, or else the middleware's."""
 
     started = False  # the app's response has
-    _taken_over = False
+    _taken_over = False  # from then on, whatever the app or a stray task sends is dropped
 
-    def __init__(self, request: Request, scope: Scope, send: Send) -> None:
+    def __init__(self, request: RequestBoundary, scope: Scope, send: Send) -> None:
         self._request, self._scope, self._send = request, scope, send
 
     async def send(self, message: Message) -> None:
-        if self._taken_over:  # so this is a task that has outlived the app
+        if self._taken_over:
             return
         if starts := message["type"] == "http.response.start":
             self._request.name_by(asgi_route(self._scope))
-            self._request.begin_response()
+            if (error := sys.exception()) is not None and message["status"] == 500:
+                self._request.take_stop(error)  # this is Starlette's error page
+            if not self._request.begin_response():
+                self._taken_over = True
+                # End a stream, and background tasks. An error page's sender goes on, since
+                # Starlette raises the error afterwards, and that may be no stop.
+                if error is None:
+                    self._request.check()
+                return
         await self._send(message)
         self.started |= starts  # only now, since on trio an interrupt may land in that call
 
@@ -135,14 +134,16 @@ class _Exchange:
                 await _respond(self._send, 499, (), b"")
 
 
-def _wanted_headers(scope: Scope) -> list[tuple[str, str]]:
+def _headers_in(scope: Scope) -> list[tuple[str, str]]:
     if not isinstance(headers := scope["headers"], list):  # it may be good for one pass only
         headers = scope["headers"] = list(headers)
-    return [
-        (_WANTED[name.lower()], value.decode("latin-1"))
-        for name, value in headers
-        if name.lower() in _WANTED
-    ]
+    return [(name.decode("latin-1"), value.decode("latin-1")) for name, value in headers]
+
+
+def _without_no_response(group: BaseExceptionGroup[Any]) -> BaseExceptionGroup[Any]:
+    """Drop the error that Starlette's `BaseHTTPMiddleware` adds when the app inside is stopped."""
+    _, rest = group.split(lambda each: each.args == ("No response returned.",))
+    return rest if rest is not None and group.subgroup(Cancelled) is not None else group
 
 
 def _leave_earlier_request() -> tuple[Block, Callable[[], None] | None]:

@@ -12,8 +12,9 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 
-from ._web.common import READ_METHODS, TIMEOUT_BODY, TIMEOUT_HEADERS, Limits, timeout_headers
-from ._web.request import Request
+from ._web.frameworks import meet_frameworks
+from ._web.headers import Limits, headers_in, method_names
+from ._web.request import TIMEOUT_BODY, TIMEOUT_HEADERS, RequestBoundary
 
 __all__ = ["DeadlineMiddleware"]
 
@@ -26,23 +27,28 @@ class DeadlineMiddleware:
 
     The setting may be a function of the request, which gives a duration or None for no limit. A
     request that it stops is logged, and answered with a 504. A response that is merely late is
-    sent. A subclass can change `header_methods` and `on_timeout`.
+    sent. A subclass can change `header_methods`, `disconnect_methods` and `on_timeout`.
 
     Raises `ImproperlyConfigured` unless the setting is a function, or positive and finite.
     """
 
     sync_capable = async_capable = True
 
-    header_methods: Iterable[str] = READ_METHODS
+    header_methods: Iterable[str] = ()
     """The methods for which a request's headers can shorten its limit."""
+
+    disconnect_methods: Iterable[str] = ()
+    """The methods for which, under ASGI, a client that hangs up stops a sync view."""
 
     def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
         self.get_response = get_response
         timeout = getattr(settings, "STOPCARD_TIMEOUT", None)
         try:
             self._limits = Limits(timeout, self.header_methods, "STOPCARD_TIMEOUT")  # type: ignore[arg-type]
+            self._disconnect_methods = method_names(self.disconnect_methods, "disconnect_methods")
         except (TypeError, ValueError) as error:
             raise ImproperlyConfigured(str(error)) from None
+        meet_frameworks(in_tasks=True)
         self._is_async = iscoroutinefunction(get_response)
         if self._is_async:
             markcoroutinefunction(self)
@@ -61,8 +67,8 @@ class DeadlineMiddleware:
                     response = self.get_response(request)
                 finally:
                     boundary.name_by(_route(request))
-                boundary.begin_response()
-                return response
+                if boundary.begin_response():
+                    return response
         return self._answer(request, boundary)
 
     def on_timeout(self, request: HttpRequest) -> HttpResponseBase:
@@ -78,28 +84,27 @@ class DeadlineMiddleware:
                 try:
                     response = await get_response(request)
                 except asyncio.CancelledError:
-                    if request.method not in READ_METHODS:
+                    if request.method not in self._disconnect_methods:
                         # Django cancels on a hang-up. If that left the boundary now, it would stop
                         # a view's thread between two writes. This call has its turn after the view.
                         await sync_to_async(lambda: None)()
                     raise
                 finally:
                     boundary.name_by(_route(request))
-                boundary.begin_response()
-                return response
+                if boundary.begin_response():
+                    return response
         # In a thread, where a subclass may use the database.
         return await sync_to_async(self._answer)(request, boundary)
 
-    def _boundary(self, request: HttpRequest) -> Request:
+    def _boundary(self, request: HttpRequest) -> RequestBoundary:
         method = request.method or ""
-        limit = self._limits.of(request, method, timeout_headers(request.META))
-        return Request(method, request.path, limit)
+        limit = self._limits.of(request, method, lambda request: headers_in(request.META))
+        return RequestBoundary(method, request.path, limit)
 
-    def _answer(self, request: HttpRequest, boundary: Request) -> HttpResponseBase:
+    def _answer(self, request: HttpRequest, boundary: RequestBoundary) -> HttpResponseBase:
         boundary.log_stop()
         response = self.on_timeout(request)
-        # Or Django would log it again, as an error, and any client could have the admins mailed.
-        response._has_been_logged = True
+        response._has_been_logged = True  # or Django would log it too
         return response
 
 

@@ -5,17 +5,10 @@ from itertools import chain, islice
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from ._web.common import (
-    READ_METHODS,
-    TIMEOUT_BODY,
-    TIMEOUT_HEADERS,
-    Limits,
-    Timeout,
-    require_app,
-    timeout_headers,
-)
-from ._web.frameworks import listen_to_frameworks
-from ._web.request import Request, serving
+from .._tokens.arguments import require_callable
+from ._web.frameworks import meet_frameworks
+from ._web.headers import Limits, Timeout, headers_in
+from ._web.request import TIMEOUT_BODY, TIMEOUT_HEADERS, RequestBoundary, serving
 
 __all__ = ["DeadlineMiddleware"]
 
@@ -25,9 +18,9 @@ class DeadlineMiddleware:
 
         app.wsgi_app = DeadlineMiddleware(app.wsgi_app, timeout=5)
 
-    `timeout` may be a function of the environ, which gives a duration or None for no limit. For
-    `header_methods`, a request's headers can shorten it. A request that it stops is logged, and
-    answered with a 504 or by the WSGI app `on_timeout`. A response that is merely late is sent.
+    `timeout` may be a function of the environ, which gives a duration or None for no limit. A
+    request that it stops is logged, and answered with a 504 or by the WSGI app `on_timeout`. A
+    response that is merely late is sent. For `header_methods`, a header can shorten the limit.
 
     Raises `ValueError` unless `timeout` is positive and finite, and `TypeError` for an argument of
     the wrong type.
@@ -39,27 +32,28 @@ class DeadlineMiddleware:
         timeout: Timeout,
         *,
         on_timeout: WSGIApplication | None = None,
-        header_methods: Iterable[str] = READ_METHODS,
+        header_methods: Iterable[str] = (),
     ) -> None:
         self.app = app
-        self._limits = Limits(timeout, header_methods)
+        self._limits = Limits(timeout, header_methods, "timeout")
         self._on_timeout = _gateway_timeout if on_timeout is None else on_timeout
-        require_app(app, "app")
-        require_app(self._on_timeout, "on_timeout")
-        listen_to_frameworks()
+        require_callable(app, "app")
+        require_callable(self._on_timeout, "on_timeout")
+        meet_frameworks(in_tasks=False)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         """Serve one request. The app's own errors pass unchanged."""
         method = environ["REQUEST_METHOD"]
         path = environ.get("SCRIPT_NAME", "") + environ.get("PATH_INFO", "")
-        request = Request(method, path, self._limits.of(environ, method, timeout_headers(environ)))
+        request = RequestBoundary(method, path, self._limits.of(environ, method, headers_in))
         started = False
         body: Iterable[bytes] | None = None
 
         def start(*args: Any, **kwargs: Any) -> Callable[[bytes], object]:
             nonlocal started
+            if not request.begin_response():
+                return lambda data: request.check()
             started = True
-            request.begin_response()
             return start_response(*args, **kwargs)
 
         undo = serving.set(request)
@@ -68,15 +62,17 @@ class DeadlineMiddleware:
                 if in_time:
                     result = self.app(environ, start)
                     body = result if started else _Begun(result)
-        except BaseException:
-            _close(body)
-            raise
+            if body is not None and (started or request.stop is None):
+                sent, body = body, None
+                request.owe(None)  # the framework cleans up when the server closes the body
+                return sent
         finally:
-            serving.reset(undo)
-            if body is None:  # else the framework cleans up when that is closed
-                request.settle()
-        if body is not None:
-            return body
+            try:
+                _close(body)
+            finally:
+                serving.reset(undo)
+                if request.debt is not None:
+                    request.debt()
         if started and request.stop is not None:
             request.stop.unwrap()  # so that the server does not pass half a response off as whole
         request.log_stop()

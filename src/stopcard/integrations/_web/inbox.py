@@ -9,20 +9,17 @@ import asyncio
 import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, MutableMapping
-from contextvars import Context, copy_context
+from contextvars import copy_context
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from stopcard import Cancelled, check
+
+from ..._tasks.running import running_loop
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 
 _READ_AHEAD = 64 * 1024  # bytes; the last message that is read may go beyond it
-_PATIENCE = 0.01  # seconds
-
-_unread: WeakKeyDictionary[asyncio.AbstractEventLoop, set["Inbox"]] = WeakKeyDictionary()
-"""Those whose readers one timer will start. A request that ends sooner never pays for a task."""
 
 
 class Inbox:
@@ -34,7 +31,6 @@ class Inbox:
     # Most requests never change these.
     _closed = False
     _reader: Any = None  # a task or, on trio, its cancel scope
-    _batch: set["Inbox"] | None = None
     _in_body = False  # the app has taken some of the body, but not all
     _listeners = 0  # calls of `receive` that are waiting
 
@@ -42,25 +38,27 @@ class Inbox:
         self._receive = receive
         self._on_disconnect = on_disconnect
         self._context = copy_context()  # the reader is outside the blocks of the app
-        task = _asyncio_task()
-        self._loop = None if task is None else task.get_loop()
 
     def read_ahead(self) -> None:
-        """Begin to read soon. Otherwise nothing is read before the app's own first read."""
-        if (loop := self._loop) is None:
-            self._start()
-            return
-        if (batch := _unread.get(loop)) is None:
-            batch = _unread[loop] = set()
-            loop.call_later(_PATIENCE, Inbox._start_unread, loop, context=Context())
-        batch.add(self)
-        self._batch = batch
+        """Begin to read. Otherwise nothing is read before the app's own first read."""
+        self._messages: deque[Message] = deque()
+        self._held = 0
+        self._end: Message | BaseException | None = None  # what comes after all the messages
+        if (loop := running_loop()) and not isinstance(loop.native, asyncio.AbstractEventLoop):
+            trio = sys.modules["trio"]
+            self._changed = trio.Event()
+            # Not in a nursery, which would wrap the app's errors in a group.
+            self._reader = trio.CancelScope()
+            trio.lowlevel.spawn_system_task(self._read_on_trio, context=self._context)
+        else:
+            self._changed = asyncio.Event()
+            self._reader = asyncio.Task(self._read(), context=self._context)  # never eager
 
     async def receive(self) -> Message:
         if self._reader is None:
             if self._closed:
                 return await self._receive()
-            self._start()
+            self.read_ahead()
         while not self._messages:
             if isinstance(self._end, BaseException):
                 raise self._end
@@ -82,30 +80,8 @@ class Inbox:
     def close(self) -> None:
         """Stop reading, now that the app has ended."""
         self._closed = True
-        if self._batch is not None:
-            self._batch.discard(self)
         if self._reader is not None:
             self._reader.cancel()
-
-    @staticmethod
-    def _start_unread(loop: asyncio.AbstractEventLoop) -> None:
-        for inbox in _unread.pop(loop):
-            if inbox._reader is None:
-                inbox._start()
-
-    def _start(self) -> None:
-        self._messages: deque[Message] = deque()
-        self._held = 0
-        self._end: Message | BaseException | None = None  # what comes after all the messages
-        if self._loop is None:
-            trio = sys.modules["trio"]
-            self._changed = trio.Event()
-            # Not in a nursery, which would wrap the app's errors in a group.
-            self._reader = trio.CancelScope()
-            trio.lowlevel.spawn_system_task(self._read_on_trio, context=self._context)
-        else:
-            self._changed = asyncio.Event()
-            self._reader = self._loop.create_task(self._read(), context=self._context)
 
     async def _read_on_trio(self) -> None:
         with self._reader:
@@ -138,11 +114,3 @@ class Inbox:
 
 def _weight(message: Message) -> int:
     return len(message.get("body", b"")) + 256  # an empty message takes memory too
-
-
-def _asyncio_task() -> asyncio.Task[Any] | None:
-    """The calling task, or None on trio."""
-    try:
-        return asyncio.current_task()
-    except RuntimeError:
-        return None

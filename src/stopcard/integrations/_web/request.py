@@ -3,35 +3,44 @@
 import asyncio
 from collections.abc import Callable
 from contextvars import ContextVar
+from traceback import walk_stack
 from typing import Any
 from urllib.parse import quote
 
 from ..._blocks.block import OUTSIDE, Block
+from ..._blocks.wrapped import is_stopcards
 from ..._tasks.interrupter import Interrupter
 from ..._tokens import log
 from ..._tokens.lowlevel import ns_left
 from ..._tokens.token import Cancelled, requested_token
 from ..._workflows.boundary import Boundary
-from ..._workflows.report import StopKind, StopReport
-from .errors import apps_error
-from .stopper import Stopper
+from ..._workflows.report import SUCCESS, StopKind, StopReport
+from .stopper import Stopper, add_frames, is_stop
 
-serving: ContextVar["Request | None"] = ContextVar("stopcard.request", default=None)
+TIMEOUT_BODY = b"Gateway Timeout"
+TIMEOUT_HEADERS = (
+    ("content-type", "text/plain; charset=utf-8"),
+    ("content-length", str(len(TIMEOUT_BODY))),
+)
+
+serving: ContextVar["RequestBoundary | None"] = ContextVar("stopcard.request", default=None)
 """Set by the middleware around a whole app."""
 
 
-class Request(Boundary):
+class RequestBoundary(Boundary):
     """A block around the app, which limits it until its response starts.
 
     Entry tells whether the app may start. The request's own stop does not leave the block.
     """
 
     # Most requests never change these.
-    stop: StopReport[Any] | None = None  # once it has been left, unless the app was in time
-    debt: Callable[[], object] | None = None  # see `owe`
+    stop: StopReport[Any] | None = None  # once the block has been left, unless the app was in time
+    debt: Callable[[], object] | None = None  # cleanup that a framework skips if it is stopped
     _stopper: Stopper | None = None
     _told = False  # the app was listening when the client hung up
-    _displaced: BaseException | None = None  # an error that the app was handling at the stop
+    _swallowed: BaseException | None = None  # a stop that has not ended the app
+    _origin: BaseException | None = None  # during the exit, the stop that shows where the app was
+    _to_log: BaseException | None = None
 
     def __init__(self, method: str, path: str, limit: int | None, around: Block = OUTSIDE) -> None:
         self._method, self.around_server = method, around
@@ -44,27 +53,50 @@ class Request(Boundary):
         return in_time
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        ending = self._swallowed if error is None else error
+        if self._stopper is not None and self._stopper.is_echo(error):
+            ending = Cancelled(self._token)
+            ending.__context__ = error
+        self._origin = (self._block.interruption if self._block else None) or self._childs_stop()
         try:
-            handled = self._close(None) if error is None else self._end(error)
+            if not (handled := self._close(ending)) and ending is not error and ending is not None:
+                raise ending
+            if self._report is not None and not self._report.ok:
+                self.stop, self._to_log = self._report, self._error_to_log(error)
+            return handled
         finally:
+            self._swallowed = self._origin = None
             if self._stopper is not None:
                 self._stopper.give_up()
-        if self._report is not None and not self._report.ok:
-            self.stop = self._report
-        return handled
 
     def name_by(self, route: str | None) -> None:
         if route is not None:
             self._rename(_name(self._method, route))
 
-    def begin_response(self) -> None:
-        """End the limit. Raises the stop if the response could only be cut short by now."""
+    def take_stop(self, error: BaseException) -> bool:
+        """Whether `error`, which a framework has caught, is this request's stop. If so, keep it."""
+        if taken := self._ended is None and is_stop(error, self._token):
+            self._swallowed = self._swallowed or error
+        return taken
+
+    def is_overruled(self) -> bool:
+        """Whether the answer will be the 504, whatever the app responds."""
+        if (block := self._block) and block.interruption and self._since_commit() is None:
+            self._swallowed = self._swallowed or block.interruption
+        return self._swallowed is not None
+
+    def begin_response(self) -> bool:
+        """End the limit, or return False if the app's response must give way to the 504."""
         if ns_left(self._token) == 0 and self._ended is None:
-            if self._is_being_cancelled():
-                self._token.check()
+            if self.is_overruled() or self._is_being_cancelled():
+                return False
             if self._stopper is not None:
                 self._stopper.give_up()
         self._release()
+        return True
+
+    def check(self) -> None:
+        self._token.check()
 
     def has_ended(self) -> bool:
         return self._ended is not None
@@ -80,47 +112,54 @@ class Request(Boundary):
             self._delay(None).apply()  # which gives the token its parents, unless a commit objects
 
     def owe(self, debt: Callable[[], object] | None) -> None:
-        """Have `settle` call `debt`: cleanup that the framework skips if it is stopped."""
         self.debt = debt
-
-    def settle(self) -> None:
-        debt, self.debt = self.debt, None
-        if debt is not None:
-            debt()
 
     def log_stop(self) -> None:
         """For a request that was stopped before its response. A mere hang-up is no news."""
-        report, displaced, self._displaced = self._get_report(None), self._displaced, None
-        if report.kind is StopKind.DEADLINE_REQUESTED:
-            log.warning("504 for %s", report.timeline(), error=displaced)
-        elif displaced is not None:
-            log.warning("%s", report.timeline(), error=displaced)
+        error, self._to_log = self._to_log, None
+        if self.stop is not None and self.stop.kind is StopKind.DEADLINE_REQUESTED:
+            log.error("504 for %s", self.stop.timeline(), error=error)
 
-    def _end(self, error: BaseException) -> bool:
-        stopper = self._stopper
-        self._displaced = (None if stopper is None else stopper.error) or apps_error(error)
-        if stopper is not None and stopper.is_echo(error):
-            stop = Cancelled(self._token)
-            stop.__context__ = error
-            if not self._close(stop):
-                raise stop
-            return True
-        return self._close(error)
+    def _error_to_log(self, error: BaseException | None) -> BaseException | None:
+        """An error tracker may have seen what left the app, and drops only that very object."""
+        if not isinstance(error, Exception):
+            error = self._swallowed or self._childs_stop() or error
+        while isinstance(error, BaseExceptionGroup) and not isinstance(error, Exception):
+            error = error.exceptions[0]
+        if error is None or error is self._origin:
+            return self._origin
+        if not isinstance(error, Exception | Cancelled):  # the event loop's own cancellation
+            cancellation, error = error, Cancelled(self._token).with_traceback(error.__traceback__)
+            error.__context__ = cancellation.__context__
+        if error.__cause__ is None and error.__context__ is None:
+            error.__context__ = self._origin
+        return error
 
     def _stop_report(
         self, now: int, leaving: BaseException | None, *, failed: bool = False
     ) -> StopReport[Any]:
-        if leaving is not None and not failed and self._stopper is not None:
-            leaving = self._stopper.stop or leaving
+        if (origin := self._origin) is not None and leaving is not None and not failed:
+            if (caught := origin.__traceback__) and not is_stopcards(caught.tb_frame):
+                # A traceback begins where its error was caught, which may be inside a library.
+                add_frames(origin, [frame for frame, _ in walk_stack(caught.tb_frame)][1:])
+            leaving = origin
         return super()._stop_report(now, leaving, failed=failed)
+
+    def _since_commit(self) -> float | None:
+        """The seconds since a commit last completed, or None if none has."""
+        report = self._new_report(self._clock.now_ns(), SUCCESS, None)
+        done = (each for each in report.commits if each.outcome == "completed")
+        return min((report.elapsed - each.started - each.elapsed for each in done), default=None)
+
+    def _childs_stop(self) -> BaseException | None:
+        return None if self._stopper is None else self._stopper.stop
 
     def _interrupter(self) -> Interrupter | None:
         return None if self._block is None else self._block.interrupter
 
     def _put_off(self, interrupter: Interrupter) -> bool:
-        is_first = self._stopper is None and isinstance(interrupter.task, asyncio.Task)
-        if is_first and (self._told or Stopper.is_needed(interrupter)):
-            self._stopper = Stopper(interrupter, told=self._told)
+        if self._stopper is None and isinstance(interrupter.task, asyncio.Task):
+            self._stopper = Stopper.if_needed(interrupter, self._since_commit, told=self._told)
         return self._stopper is not None and self._stopper.is_working
 
     def _is_being_cancelled(self) -> bool:
@@ -134,6 +173,6 @@ class Request(Boundary):
 
 
 def _name(method: str, path: str) -> str:
-    """It goes into logs, so it has no control characters."""
+    """A report's name goes into logs, so it has no control characters."""
     name = f"{method} {path}"
     return name if name.isprintable() else quote(name, " /", errors="backslashreplace")

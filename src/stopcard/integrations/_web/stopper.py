@@ -4,45 +4,85 @@
 - If the handler is in a child task, Django 5.2 would leave that running. Starlette would cancel it
   again at each await, so that it could not even cancel its query.
 - An app that hears of a hang-up may cancel its handler itself, and would be cut short in that.
+- After a commit, the app's response must reach the client.
+
+No framework tells where its handler is, so after a stop this reads the frames that the task awaits.
+`frameworks.LIBRARIES` declares what it reads. An unexpected frame counts as an ordinary await.
 """
 
 import asyncio
+import gc
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
-from types import TracebackType
-from typing import Any
+from contextvars import Context
+from dataclasses import dataclass, field, replace
+from types import AsyncGeneratorType, CoroutineType, FrameType, TracebackType
+from typing import Any, Self
 
+from ..._blocks.block import current_block
+from ..._blocks.wrapped import stop_behind
 from ..._tasks.interrupter import Interrupter
-from ..._tokens.token import Cancelled
-from .awaits import Handler, find_handler
+from ..._tokens.lowlevel import ns_left
+from ..._tokens.token import CancellationToken, Cancelled
 
 MOMENT = 0.025
 """The seconds that an app has to pass on what its handler gave, or to act on a hang-up."""
+
+PATIENCE = 1.0
+"""The seconds that an app has to respond after a commit, or to clean up after an `Interrupted`."""
+
+_ANYIO_THREAD = ("anyio._backends._asyncio", "run_sync_in_worker_thread")
+_ASGIREF_THREAD = ("asgiref.sync", "__call__")
+_STARLETTE_CHILD = ("starlette.middleware.base", "call_next")
+_STARLETTE_SEND = ("starlette.middleware.base", "send_no_error")
+_STARLETTE_CLOSER = "close_recv_stream_on_response_sent"  # a second child, in older versions
+_DJANGO_CHILD = ("django.core.handlers.asgi", "handle")  # in Django 5
+_WAIT_IN_EXCEPT = {"anyio", "asyncio", "stopcard"}  # so what these have caught is no news
+
+
+@dataclass
+class _Handler:
+    task: asyncio.Task[Any]  # the one to cancel: the request's own, or a child that it waits for
+    frames: list[FrameType] = field(default_factory=list, compare=False)
+    is_unstarted: bool = False
+    is_shielded: bool = False
+    is_answering: bool = False  # its response or error is on its way from one task to another
+    is_stopping: bool = False  # it has met plain `Cancelled`, and what it awaits is cleanup
+    error: Exception | None = None  # one that it is handling, or cleaning up after
+    thread: asyncio.Future[Any] | None = None  # the outcome of the thread that it awaits
+    streams: list[Any] = field(default_factory=list)  # to each `BaseHTTPMiddleware` on the way
 
 
 class Stopper:
     """Ends the handler of a request, while the interrupt of the request's task is put off."""
 
-    def __init__(self, interrupter: Interrupter, *, told: bool) -> None:
-        """`told` is whether the app was listening when the client hung up."""
+    def __init__(
+        self, interrupter: Interrupter, since_commit: Callable[[], float | None], *, told: bool
+    ) -> None:
         self._interrupter, self._token = interrupter, interrupter.token
+        self._since_commit = since_commit
         self._task: asyncio.Task[Any] = interrupter.task
         self._guarded = self._task  # see `_keep_streams_open`
         self.is_working = True
         self.cancelled: asyncio.Task[Any] | None = None  # the child task, if it came to that
         self.stop: BaseException | None = None  # shows where a child was, as the parent's cannot
-        self.error: Exception | None = None  # the one that the handler had in hand
         self._work = asyncio.Task(self._stop(told), loop=self._task.get_loop())  # never eager
 
-    @staticmethod
-    def is_needed(interrupter: Interrupter) -> bool:
-        """Whether the handler is anywhere but at an ordinary await of the request's task."""
-        return find_handler(interrupter.task, interrupter.token) != Handler(interrupter.task)
+    @classmethod
+    def if_needed(
+        cls, interrupter: Interrupter, since_commit: Callable[[], float | None], *, told: bool
+    ) -> Self | None:
+        """`told` is whether the app was listening when the client hung up."""
+        is_plain = _find_handler(interrupter.task, interrupter.token) == _Handler(interrupter.task)
+        if is_plain and not told and since_commit() is None:
+            return None
+        return cls(interrupter, since_commit, told=told)
 
     def give_up(self) -> None:
         self._work.cancel()
         self.is_working, self.stop = False, None
 
-    def is_echo(self, error: BaseException) -> bool:
+    def is_echo(self, error: BaseException | None) -> bool:
         """Whether `error` is only the child's cancellation, which the request's task passes on."""
         ours = self.cancelled is not None and not self._task.cancelling()
         return ours and isinstance(error, asyncio.CancelledError)
@@ -52,7 +92,6 @@ class Stopper:
             await asyncio.sleep(MOMENT)
             told = (await self._find()).task.cancelling() > 0
         handler = await self._find_when_ready()
-        self.error = handler.error
         if handler.task is not self._task:
             await self._stop_child(handler)
         elif handler.is_stopping:
@@ -60,10 +99,12 @@ class Stopper:
         self.is_working = False
         self._interrupter.deliver(patient=False)
 
-    async def _stop_child(self, handler: Handler) -> None:
+    async def _stop_child(self, handler: _Handler) -> None:
         child = handler.task
         if not (handler.is_stopping or child.cancelling() or child.done()):
-            self.stop, self.cancelled = self._stop_at(handler), child
+            self.stop, self.cancelled = Cancelled(self._token), child
+            self.stop.__context__ = handler.error
+            add_frames(self.stop, reversed(handler.frames))
             child.cancel()
         await asyncio.wait([child])
         if not _was_stopped(child):
@@ -71,65 +112,133 @@ class Stopper:
         elif self.stop is None and not child.cancelled():
             self.stop = child.exception()
 
-    async def _find_when_ready(self) -> Handler:
+    async def _find_when_ready(self) -> _Handler:
         """Let the handler leave a shield, have the outcome of a thread, and pass its own on."""
         handler, threads = await self._find(), 0
         while not handler.is_stopping:
             # A second thread may serialise the result of the first. A series would never end.
             if (thread := handler.thread) is not None and threads < 2:
-                if await _ends_in_a_moment(thread):  # else look again: it may call an async view
+                if await _ends_within(MOMENT, thread):  # else look again: it may call an async view
                     threads += 1
                     if _was_stopped(thread):
-                        return Handler(handler.task, is_stopping=True)
+                        return _Handler(handler.task, is_stopping=True)
                     if threads == 1:
-                        await _ends_in_a_moment(handler.task)
+                        await _ends_within(MOMENT, handler.task)
             elif handler.is_shielded:
-                await _ends_in_a_moment(handler.task)
+                await _ends_within(MOMENT, handler.task)
             else:
                 break
             handler = await self._find_again(handler.task)
-        if not handler.is_stopping and (handler.is_answering or handler.error is not None):
-            await _ends_in_a_moment(handler.task)
+        if not handler.is_stopping and (seconds := self._time_to_finish(handler)) > 0:
+            await _ends_within(seconds, handler.task)
             return await self._find_again(handler.task)
         return handler
 
-    async def _find_again(self, task: asyncio.Task[Any]) -> Handler:
-        return Handler(task) if task.done() else await self._find()
+    def _time_to_finish(self, handler: _Handler) -> float:
+        if handler.error is not None and is_stop(handler.error, self._token):
+            return PATIENCE
+        moment = MOMENT if handler.is_answering or handler.error is not None else 0
+        return moment if (since := self._since_commit()) is None else max(moment, PATIENCE - since)
 
-    async def _find(self) -> Handler:
-        handler = find_handler(self._task, self._token)
-        while handler.is_unstarted:  # if it were cancelled, anyio's coroutine would never be closed
+    async def _find_again(self, task: asyncio.Task[Any]) -> _Handler:
+        return _Handler(task) if task.done() else await self._find()
+
+    async def _find(self) -> _Handler:
+        # If an unstarted child were cancelled, anyio's coroutine would never be closed.
+        while (handler := _find_handler(self._task, self._token)).is_unstarted:
             await asyncio.sleep(0)
-            handler = find_handler(self._task, self._token)
         self._keep_streams_open(handler)
         return handler
 
-    def _keep_streams_open(self, handler: Handler) -> None:
+    def _keep_streams_open(self, handler: _Handler) -> None:
         """Until the child ends, so that no `dispatch` takes its stop for a missing response."""
         if handler.task is not self._guarded:
             self._guarded, clones = handler.task, ExitStack()
             for stream in handler.streams:
-                with suppress(Exception):  # it is closed already
+                with suppress(Exception):  # the stream is closed already
                     clones.enter_context(stream.clone())
             handler.task.add_done_callback(lambda _: clones.close())
 
-    def _stop_at(self, handler: Handler) -> Cancelled:
-        """The stop as if it had been raised in the handler."""
-        stop = Cancelled(self._token)
-        for frame in reversed(handler.frames):
-            place = frame, frame.f_lasti, frame.f_lineno
-            stop.__traceback__ = TracebackType(stop.__traceback__, *place)
-        return stop
+
+def is_stop(error: BaseException, token: CancellationToken) -> bool:
+    """Whether `error` is nothing but the stop of `token`, however it is wrapped or grouped."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(is_stop(each, token) for each in error.exceptions)
+    return stop_behind(error, token) is not None
 
 
-async def _ends_in_a_moment(work: asyncio.Future[Any]) -> bool:
-    await asyncio.wait([work], timeout=MOMENT)
+def add_frames(error: BaseException, callers: Iterable[FrameType]) -> None:
+    """Extend the traceback of `error` outwards, as if it had passed through `callers`."""
+    for frame in callers:
+        place = frame, frame.f_lasti, frame.f_lineno or 0
+        error.__traceback__ = TracebackType(error.__traceback__, *place)
+
+
+async def _ends_within(seconds: float, work: asyncio.Future[Any]) -> bool:
+    await asyncio.wait([work], timeout=seconds)
     if ended := work.done():
-        await asyncio.sleep(0)  # so that whoever awaits it hears first
+        await asyncio.sleep(0)  # so that whoever awaits the work hears first
     return ended
 
 
 def _was_stopped(work: asyncio.Future[Any]) -> bool:
-    error = asyncio.CancelledError() if work.cancelled() else work.exception()
-    stops = Cancelled, asyncio.CancelledError
-    return error is not None and BaseExceptionGroup("", [error]).subgroup(stops) is not None
+    """Whether `work` has ended with a stop that `except Exception` cannot swallow."""
+    return work.cancelled() or not isinstance(work.exception(), Exception | None)
+
+
+def _find_handler(task: asyncio.Task[Any], token: CancellationToken) -> _Handler:
+    is_unstarted = not task.done() and not getattr(task.get_coro(), "cr_suspended", True)
+    handler = _Handler(task, is_unstarted=is_unstarted, is_shielded=_is_shielded(task))
+    for frame, held in _suspended(task):
+        handler.frames.append(frame)
+        handler.is_stopping |= any(type(x) is Cancelled and x.came_through(token) for x in held)
+        module, names = frame.f_globals.get("__name__", ""), frame.f_locals
+        if isinstance(held[-1], Exception) and module.partition(".")[0] not in _WAIT_IN_EXCEPT:
+            handler.error = held[-1]
+        place = module, frame.f_code.co_name
+        if place == _ANYIO_THREAD and not names.get("abandon_on_cancel", names.get("cancellable")):
+            handler.thread = names.get("future")
+        elif place == _ASGIREF_THREAD and getattr(names.get("self"), "_thread_sensitive", False):
+            if inner := names.get("task_context"):  # to which asgiref passes a cancellation on
+                return replace(_find_handler(inner[0], token), task=task)
+            handler.thread = next((x for x in held if asyncio.isfuture(x) and x is not task), None)
+        elif place == _DJANGO_CHILD and len(names.get("tasks", ())) == 2:
+            _listener, view = names["tasks"]
+            return _find_handler(view, token)  # even if it has ended, until Django has heard so
+        elif place == _STARLETTE_CHILD and "send_stream" in names:
+            tasks = getattr(names.get("task_group"), "_tasks", ())
+            children = [child for child in tasks if not _is_starlettes_closer(child)]
+            if len(children) == 1 and not children[0].done():
+                handler = _find_handler(children[0], token)
+                handler.streams.append(names["send_stream"])
+                return handler
+            handler.is_answering = all(child.done() for child in children)
+        elif place == _STARLETTE_SEND:
+            handler.is_answering = True
+    return handler
+
+
+def _is_starlettes_closer(task: asyncio.Task[Any]) -> bool:
+    return any(frame.f_code.co_name == _STARLETTE_CLOSER for frame, _ in _suspended(task))
+
+
+def _is_shielded(task: asyncio.Task[Any]) -> bool:
+    """Whether the request's stop does not reach the block that `task` is in."""
+    # Before Python 3.12, a task has no `get_context`.
+    context = next((x for x in gc.get_referents(task) if type(x) is Context), None)
+    return context is not None and ns_left(context.copy().run(current_block).token) != 0
+
+
+def _suspended(task: asyncio.Task[Any]) -> Iterator[tuple[FrameType, list[object]]]:
+    """Each frame from the outermost, with what it holds. An exception in hand comes last."""
+    awaited: Any = task.get_coro()
+    while awaited is not None:
+        held = gc.get_referents(awaited)
+        if type(awaited) is CoroutineType:
+            frame, awaited = awaited.cr_frame, awaited.cr_await
+        elif type(awaited) is AsyncGeneratorType:
+            frame, awaited = awaited.ag_frame, awaited.ag_await
+        else:  # a step of an async generator, such as a dependency, has no attribute for it
+            frame, awaited = None, next((x for x in held if type(x) is AsyncGeneratorType), None)
+        if frame is not None:
+            yield frame, held

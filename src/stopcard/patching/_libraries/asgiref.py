@@ -4,12 +4,13 @@ The task is interrupted, and the thread goes on waiting for it. If the thread le
 run on, and would wait for ever as soon as it needed that thread for a query.
 """
 
+import sys
 from copy import copy
 from typing import Any
 
 from ..._blocks.block import current_block
 from ..._blocks.shield import shield
-from .._install import Function, Patch
+from .._install import Function, Library, Patch
 from .._stdlib.asyncio import interrupted
 from .._stoppable import stoppable, stoppable_throughout
 
@@ -17,8 +18,7 @@ from .._stoppable import stoppable, stoppable_throughout
 def _call(original: Function) -> Function:
     def __call__(bridge: Any, /, *args: Any, **kwargs: Any) -> Any:  # noqa: N807
         calls = stoppable_throughout()
-        # If the block was entered in a task, asgiref passes that task's interrupt on.
-        if calls is not None and current_block().interrupter is None:
+        if calls is not None and not _has_interrupt_passed_on():
             function, bridge = bridge.awaitable, copy(bridge)
 
             async def limited(*args: Any, **kwargs: Any) -> Any:
@@ -33,6 +33,12 @@ def _call(original: Function) -> Function:
     return __call__
 
 
+def _has_interrupt_passed_on() -> bool:
+    """From 3.8 on, asgiref passes on the interrupt of a task that awaits `sync_to_async`."""
+    thread = sys.modules["asgiref.sync"].SyncToAsync.threadlocal
+    return current_block().interrupter is not None and hasattr(thread, "task_context")
+
+
 def _run_until_future(original: Function) -> Function:
     def run_until_future(executor: Any, future: Any) -> Any:
         if stoppable() is None:
@@ -43,9 +49,14 @@ def _run_until_future(original: Function) -> Function:
     return run_until_future
 
 
-PATCHES = [
+PATCHES = Library(
+    "asgiref",
+    oldest="3.6.0",
+    otherwise="an async function that a thread calls through it will not be stopped",
+    needs=["asgiref.sync:AsyncToSync.awaitable", "asgiref.sync:SyncToAsync.threadlocal"],
+).patches(
     Patch("asgiref.sync:AsyncToSync.__call__", _call),
     Patch(
         "asgiref.current_thread_executor:CurrentThreadExecutor.run_until_future", _run_until_future
     ),
-]
+)

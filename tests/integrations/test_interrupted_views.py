@@ -1,0 +1,189 @@
+"""Whatever a view does with an `Interrupted`, the client gets one 504 and the log one error."""
+
+import json
+import time
+from contextlib import suppress
+from functools import partial
+
+import pytest
+
+from stopcard import DeadlineExceeded, check, commit, time_limit
+from stopcard.integrations._web import frameworks, stopper
+from stopcard.patching import patch_blocking
+from stopcard.patching._install import Library
+from stopcard.testing import ManualClock
+from tests.integrations.servers import functions_in
+from tests.integrations.stopped_views import LIMIT, SITES
+from tests.programs import run_program
+
+# If a stop passes through Django 5.2, it leaves the request's body to the garbage collector.
+pytestmark = pytest.mark.filterwarnings("ignore:Unclosed file <tempfile.Spooled:ResourceWarning")
+
+
+def frozen_call(clock):
+    clock.advance(LIMIT)
+    time.sleep(3600)
+
+
+def passes(clock):
+    frozen_call(clock)
+
+
+def wraps(clock):
+    try:
+        frozen_call(clock)
+    except Exception:
+        raise ConnectionError("the cache is down")  # noqa: B904 (as boto3 does)
+
+
+def answers_200(clock):
+    with suppress(Exception):
+        frozen_call(clock)
+    return 200
+
+
+def answers_503(clock):
+    answers_200(clock)
+    return 503
+
+
+def calls_again(clock):
+    answers_200(clock)
+    time.sleep(3600)
+
+
+def retries_for_ever(clock):
+    while True:
+        answers_200(clock)
+
+
+def checks(clock):
+    clock.advance(LIMIT)
+    check()
+
+
+VIEWS = [passes, wraps, answers_200, answers_503, calls_again, retries_for_ever, checks]
+
+
+@pytest.fixture(params=SITES)
+def serve(request, clock, monkeypatch):
+    pytest.importorskip(request.param.split(",")[0])
+    monkeypatch.setattr(stopper, "MOMENT", 30)  # so that a loaded machine does not miss it
+    with patch_blocking():
+        yield lambda work: SITES[request.param](partial(work, clock))
+
+
+@pytest.mark.parametrize("work", VIEWS)
+def test_the_answer_is_a_504_which_only_stopcard_logs(serve, reports, caplog, work):
+    assert serve(work) == 504
+    [report], [logged] = reports, caplog.records
+    assert report.kind == "deadline-requested"
+    assert (logged.name, logged.levelname) == ("stopcard", "ERROR")
+    assert "view" in functions_in(logged)
+    assert report.where[-1].name == ("checks" if work is checks else "frozen_call")
+    assert work is checks or "in frozen_call" in caplog.text
+
+
+def test_after_a_commit_the_apps_response_is_sent(serve, reports, caplog):
+    def pays_and_notifies(clock):
+        with commit(grace=1):
+            pass
+        answers_200(clock)
+        return 201
+
+    assert serve(pays_and_notifies) == 201
+    assert (reports[0].kind, caplog.records) == ("success", [])
+
+
+def test_after_a_commit_a_stop_that_ends_the_view_is_a_504_that_says_so(serve, caplog):
+    def pays_and_notifies(clock):
+        with commit("pay", grace=1):
+            pass
+        wraps(clock)
+
+    assert serve(pays_and_notifies) == 504
+    [logged] = caplog.messages
+    assert "commit 'pay' had completed" in logged
+
+
+def test_a_commit_that_failed_does_not_let_the_response_through(serve):
+    def fails_to_pay(clock):
+        with suppress(KeyError), commit(grace=1):
+            raise KeyError
+        return answers_200(clock)
+
+    assert serve(fails_to_pay) == 504
+
+
+def test_the_interrupted_of_an_inner_limit_is_the_views_own_affair(serve, caplog):
+    def falls_back(clock):
+        with suppress(DeadlineExceeded), time_limit(1):
+            clock.advance(1)
+            time.sleep(3600)
+        return 200
+
+    assert (serve(falls_back), caplog.records) == (200, [])
+
+
+def test_another_error_after_an_interrupted_is_not_lost(serve, caplog):
+    def has_a_bug(clock):
+        answers_200(clock)
+        raise KeyError("bug")
+
+    try:
+        assert serve(has_a_bug) == 504
+    except KeyError:
+        return  # it has reached the server
+    assert "KeyError: 'bug'" in caplog.text
+
+
+@pytest.mark.parametrize("library", frameworks.LIBRARIES, ids=lambda library: library.name)
+def test_the_installed_frameworks_fit(library, caplog):
+    pytest.importorskip(library.name)
+    frameworks._check.__wrapped__(library)
+    assert caplog.records == []
+
+
+@pytest.mark.parametrize(
+    "changes", [{"oldest": "999"}, {"oldest": "1", "needs": ["starlette.gone:name"]}], ids=repr
+)
+def test_a_framework_that_does_not_fit_gets_one_warning(monkeypatch, caplog, changes):
+    pytest.importorskip("fastapi")
+    misfit = Library("starlette", otherwise="it is not known", **changes)
+    monkeypatch.setattr(frameworks, "_READ_BY_STOPPER", [misfit])
+    assert [SITES["fastapi, child task"](lambda: 200) for _ in range(2)] == [200, 200]
+    [warning] = caplog.messages
+    assert warning.startswith("starlette ") and warning.endswith("so it is not known")
+
+
+def print_sentrys_events():
+    """Sentry patches the frameworks for good, so this runs in a process of its own."""
+    import sentry_sdk
+
+    events = []
+
+    class Transport(sentry_sdk.Transport):
+        def capture_envelope(self, envelope):
+            events.extend(filter(None, [envelope.get_event()]))
+
+    def functions(event):
+        frames = event["exception"]["values"][-1]["stacktrace"]["frames"]
+        return [frame["function"] for frame in frames]
+
+    sentry_sdk.init("http://key@127.0.0.1/1", transport=Transport)
+    found = {}
+    with ManualClock().install() as clock, patch_blocking():
+        for name, site in SITES.items():
+            for work in passes, wraps, answers_200, retries_for_ever, checks:
+                status = site(partial(work, clock))
+                found[f"{name}: {work.__name__}"] = status, ["view" in functions(e) for e in events]
+                events.clear()
+    print(json.dumps(found))
+
+
+def test_each_504_is_one_event_in_sentry_whose_stack_shows_the_view():
+    for name in "sentry_sdk", "django", "flask", "fastapi":
+        pytest.importorskip(name)
+    found = json.loads(run_program(f"import {__name__} as test; test.print_sentrys_events()"))
+    assert len(found) == 5 * len(SITES)
+    assert {name: each for name, each in found.items() if each != [504, [True]]} == {}
