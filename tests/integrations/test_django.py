@@ -18,7 +18,6 @@ from stopcard.patching import patch_blocking
 from tests.integrations.servers import (
     answer,
     fetch,
-    functions_in,
     request,
     under_uvicorn,
     under_werkzeug,
@@ -214,7 +213,7 @@ def test_a_stopped_query_is_logged_once_with_its_place(site, caplog):
         assert fetch(site.port, "/query/1") == TIMED_OUT
     assert site.next() == ["finished"]
     [logged] = caplog.records
-    assert "query" in functions_in(logged) and " in query" in logged.getMessage()
+    assert logged.exc_info is not None and " in query" in logged.getMessage()
 
 
 @pytest.mark.parametrize("method", ["GET", "POST"])

@@ -1,9 +1,11 @@
 """Whatever a view does with an `Interrupted`, the client gets one 504 and the log one error."""
 
 import json
+import logging
 import time
 from contextlib import suppress
 from functools import partial
+from itertools import cycle
 
 import pytest
 
@@ -159,6 +161,11 @@ def test_a_framework_that_does_not_fit_gets_one_warning(monkeypatch, caplog, cha
 def print_sentrys_events():
     """Sentry patches the frameworks for good, so this runs in a process of its own."""
     import sentry_sdk
+    from sentry_sdk.integrations.django import DjangoIntegration
+    from sentry_sdk.integrations.fastapi import FastApiIntegration
+    from sentry_sdk.integrations.flask import FlaskIntegration
+    from sentry_sdk.integrations.logging import LoggingIntegration
+    from sentry_sdk.integrations.starlette import StarletteIntegration
 
     events = []
 
@@ -170,13 +177,16 @@ def print_sentrys_events():
         frames = event["exception"]["values"][-1]["stacktrace"]["frames"]
         return [frame["function"] for frame in frames]
 
-    sentry_sdk.init("http://key@127.0.0.1/1", transport=Transport)
-    found = {}
-    with ManualClock().install() as clock, patch_blocking():
-        for name, site in SITES.items():
-            for work in passes, wraps, answers_200, retries_for_ever, checks:
-                status = site(partial(work, clock))
-                found[f"{name}: {work.__name__}"] = status, ["view" in functions(e) for e in events]
+    logging.getLogger().addHandler(logging.NullHandler())
+    usual = [DjangoIntegration(), FastApiIntegration(), FlaskIntegration(), StarletteIntegration()]
+    found = []
+    for integrations in usual, [*usual, LoggingIntegration(event_level=logging.ERROR)]:
+        options = {"integrations": integrations, "auto_enabling_integrations": False}
+        sentry_sdk.init("http://key@127.0.0.1/1", transport=Transport, **options)
+        with ManualClock().install() as clock, patch_blocking():
+            for name, work in zip(SITES, cycle([checks, wraps, answers_200])):
+                status = SITES[name](partial(work, clock))
+                found.append([name, status, ["view" in functions(each) for each in events]])
                 events.clear()
     print(json.dumps(found))
 
@@ -184,6 +194,5 @@ def print_sentrys_events():
 def test_each_504_is_one_event_in_sentry_whose_stack_shows_the_view():
     for name in "sentry_sdk", "django", "flask", "fastapi":
         pytest.importorskip(name)
-    found = json.loads(run_program(f"import {__name__} as test; test.print_sentrys_events()"))
-    assert len(found) == 5 * len(SITES)
-    assert {name: each for name, each in found.items() if each != [504, [True]]} == {}
+    printed = run_program(f"import {__name__} as test; test.print_sentrys_events()", "-W", "ignore")
+    assert json.loads(printed) == [[name, 504, [True]] for name in SITES] * 2

@@ -1,6 +1,7 @@
 """The boundary around one request."""
 
 import asyncio
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from traceback import walk_stack
@@ -118,16 +119,17 @@ class RequestBoundary(Boundary):
         """For a request that was stopped before its response. A mere hang-up is no news."""
         error, self._to_log = self._to_log, None
         if self.stop is not None and self.stop.kind is StopKind.DEADLINE_REQUESTED:
-            log.error("504 for %s", self.stop.timeline(), error=error)
+            log.error("504 for %s", timeline := self.stop.timeline(), error=error)
+            _tell_sentry(error, timeline)
 
-    def _error_to_log(self, error: BaseException | None) -> BaseException | None:
+    def _error_to_log(self, error: BaseException | None) -> BaseException:
         """An error tracker may have seen what left the app, and drops only that very object."""
         if not isinstance(error, Exception):
             error = self._swallowed or self._childs_stop() or error
         while isinstance(error, BaseExceptionGroup) and not isinstance(error, Exception):
             error = error.exceptions[0]
         if error is None or error is self._origin:
-            return self._origin
+            return self._origin or Cancelled(self._token)
         if not isinstance(error, Exception | Cancelled):  # the event loop's own cancellation
             cancellation, error = error, Cancelled(self._token).with_traceback(error.__traceback__)
             error.__context__ = cancellation.__context__
@@ -170,6 +172,13 @@ class RequestBoundary(Boundary):
         tasks = interrupter.task, self._stopper and self._stopper.cancelled
         caller = asyncio.current_task(interrupter.task.get_loop())
         return any(task and task is not caller and task.cancelling() for task in tasks)
+
+
+def _tell_sentry(error: BaseException | None, timeline: str) -> None:
+    """From version 3 on, Sentry reads no log unless it is told to, and would miss every 504."""
+    sentry: Any = sys.modules.get("sentry_sdk")
+    if hasattr(sentry, "get_client") and sentry.get_client().get_integration("logging") is None:
+        sentry.capture_exception(error, extras={"timeline": timeline})
 
 
 def _name(method: str, path: str) -> str:

@@ -6,29 +6,29 @@ run on, and would wait for ever as soon as it needed that thread for a query.
 
 import sys
 from copy import copy
+from functools import partial
 from typing import Any
 
 from ..._blocks.block import current_block
 from ..._blocks.shield import shield
 from .._install import Function, Library, Patch
-from .._stdlib.asyncio import interrupted
+from .._stdlib.asyncio import as_blocking_call, interrupted
 from .._stoppable import stoppable, stoppable_throughout
 
 
 def _call(original: Function) -> Function:
     def __call__(bridge: Any, /, *args: Any, **kwargs: Any) -> Any:  # noqa: N807
         calls = stoppable_throughout()
-        if calls is not None and not _has_interrupt_passed_on():
+        if calls is None:
+            return original(bridge, *args, **kwargs)
+        if not _has_interrupt_passed_on():
             function, bridge = bridge.awaitable, copy(bridge)
 
             async def limited(*args: Any, **kwargs: Any) -> Any:
-                async def call() -> Any:
-                    return await function(*args, **kwargs)
-
-                return await interrupted(calls, call())
+                return await interrupted(calls, function(*args, **kwargs))
 
             bridge.awaitable = limited
-        return original(bridge, *args, **kwargs)
+        return as_blocking_call(calls, partial(original, bridge, *args, **kwargs))
 
     return __call__
 
