@@ -13,16 +13,17 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, nullcontext, suppress
+from datetime import UTC, datetime
 from functools import partial
 
 import pytest
 
 import stopcard
 from stopcard.testing import virtual_time
-from tests.benchmarks.timing import row, show, table
-from tests.testing.timed_programs import PROGRAMS, side_by_side
+from tests.benchmarks.timing import looped, race, row, show, statement, table
+from tests.testing.timed_programs import PROGRAMS, real_time, side_by_side
 
-real_time = partial(time.perf_counter)  # out of the reach of the patches
+PROJECT = ["django.test", "django.contrib.admin", "fastapi", "openai"]
 
 
 def best(work, within=virtual_time):
@@ -67,12 +68,42 @@ def on_looptime(count, sleeps):
     return show(best(in_tasks(count, sleeps, loop_factory=looptime.new_event_loop), nullcontext))
 
 
-def enter_and_leave():
-    with virtual_time():
-        pass
+def entering(block):
+    def enter_and_leave():
+        with block():
+            pass
+
+    return enter_and_leave
+
+
+def beside_other_tools():
+    """With a web project's modules loaded, which freezegun goes through at each use."""
+    import freezegun
+    import time_machine
+
+    for name in PROJECT:
+        importlib.import_module(name)
+    start = datetime(2030, 1, 1, tzinfo=UTC)
+    blocks = {
+        "`virtual_time`": partial(virtual_time, start=start),
+        "freezegun": partial(freezegun.freeze_time, start),
+        "time-machine": partial(time_machine.travel, start),
+    }
+    table(f"With {len(sys.modules):,} modules loaded", "", *blocks)
+    uses = {name: entering(block) for name, block in blocks.items()}
+    row("the first use", *(show(looped(use)(1)) for use in uses.values()))
+    later = race({name: looped(use) for name, use in uses.items()})
+    row("entering and leaving, later", *map(show, later.values()))
+
+
+def time_of_now():
+    return show(race({"now": statement("datetime.now()", datetime=datetime)})["now"])
 
 
 def main():
+    before = time_of_now()
+    beside_other_tools()
+    print(f"\nOutside any block, `datetime.now()` took {before} at first, and {time_of_now()} now.")
     table("Virtual time", "one-second sleeps", "`virtual_time`", "looptime")
     row("an hour of `time.sleep`", show(best(in_threads(1, 3600))), "")
     row("an hour of `stopcard.sleep`", show(best(in_threads(1, 3600, stopcard.sleep))), "")
@@ -83,8 +114,6 @@ def main():
     for count in (1000, 10_000):
         took = show(best(in_tasks(count, 10)))
         row(f"10 s in each of {count:,} tasks", took, on_looptime(count, 10))
-    took = show(best(enter_and_leave, nullcontext))
-    row(f"entering and leaving, with {len(sys.modules):,} modules loaded", took, "")
 
 
 def times_of(program):

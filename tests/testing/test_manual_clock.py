@@ -1,6 +1,7 @@
 """`ManualClock`: advancing, installing, waiting for sleepers, and jumping for them."""
 
 import math
+import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -20,7 +21,7 @@ from stopcard import (
     sleep,
     sleep_async,
 )
-from stopcard.testing import ManualClock
+from stopcard.testing import ManualClock, virtual_time
 from tests.programs import run_program
 from tests.tasks import either, everywhere, in_thread, soon, task_group, tick
 
@@ -80,6 +81,28 @@ def test_cancelled_timers_do_not_disturb_the_rest(clock):
     assert clock.pending == 1
     clock.advance(2)
     assert fired == ["kept"]
+
+
+@pytest.mark.parametrize("block", [ManualClock().install, virtual_time], ids=["manual", "virtual"])
+def test_error_of_a_signal_handler_never_leaves_the_clock_locked(block):
+    def interrupt(frame, event, function):
+        of_lock = event == "c_return" and getattr(function, "__self__", None) is lock
+        if of_lock and next(calls) == target:
+            raise KeyboardInterrupt
+
+    with block() as clock:
+        lock = clock._scheduler.lock
+        for target in count():  # noqa: B007
+            calls = count()
+            sys.setprofile(interrupt)
+            try:
+                clock.call_at(0, int).cancel()
+                break
+            except KeyboardInterrupt:
+                assert not lock._is_owned()
+            finally:
+                sys.setprofile(None)
+    assert target >= 3
 
 
 def test_install_sets_the_default_for_every_thread_and_puts_the_old_one_back():

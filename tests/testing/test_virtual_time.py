@@ -16,7 +16,7 @@ import threading
 import time
 import weakref
 from _thread import allocate_lock
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -346,6 +346,19 @@ def test_timeouts_on_processes_stay_real(vt):
     with near, far:
         assert not near.poll(0.01)
     assert vt.elapsed == 0
+
+
+def test_process_pool_gets_the_patience_whenever_it_was_started():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        for _ in range(2):
+            with virtual_time(patience=60) as clock:
+                assert pool.submit(time.sleep, 0.02).result(timeout=5) is None
+            assert clock.elapsed == 0
+
+
+def test_pool_of_multiprocessing_gets_the_patience():
+    with multiprocessing.get_context("spawn").Pool(1) as pool, virtual_time(patience=60):
+        assert pool.apply_async(int).get(timeout=5) == 0
 
 
 def test_thread_pool_of_multiprocessing_is_virtual(vt):

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -75,3 +76,21 @@ def test_calls_that_are_not_stopped_keep_their_times(vt):
         start = vt.elapsed
         with DeadlineBudget(3600):
             assert program(lambda start=start: vt.elapsed - start) == expected
+
+
+@pytest.mark.parametrize("first_in", [0, 1])
+@pytest.mark.parametrize("first_out", [0, 1])
+def test_either_can_begin_and_end_while_the_other_is_in_force(first_in, first_out):
+    def state():
+        return time.sleep, type(time.sleep), vars(socket.socket).copy(), threading.Thread.join
+
+    before, blocks = state(), [virtual_time, patch_blocking]
+    with ExitStack() as virtual, ExitStack() as patched:
+        stacks = [virtual, patched]
+        for index in (first_in, 1 - first_in):
+            stacks[index].enter_context(blocks[index]())
+        assert DeadlineBudget(2).run(lambda _: time.sleep(3600)).elapsed == 2
+        stacks[first_out].close()
+        report = DeadlineBudget(0.01).run(lambda _: time.sleep(3600))
+        assert (report.kind, report.elapsed == 3600) == ("deadline-requested", first_out == 1)
+    assert state() == before
