@@ -5,25 +5,26 @@ hold it. While virtual time is in use, the function itself is given a class that
 So a mock or a patch that wraps the function still does, and afterwards it is as it always was.
 """
 
-import ctypes
 import gc
 import os
 import sys
 from _thread import RLock
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from inspect import unwrap
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from ...patching._install import Function
 
-# Every object begins with the same header, whose last field is its class.
-_HEADER = object.__basicsize__
-_CLASS_AT = _HEADER - ctypes.sizeof(ctypes.c_void_p)
+with suppress(ImportError):  # pytest loads this module, also on a Python that cannot use it
+    import ctypes
 
-_python = ctypes.PyDLL(None, handle=ctypes.pythonapi._handle)  # with prototypes of its own
-_python.PyCFunction_NewEx.restype = ctypes.py_object
+# Every object begins with the same header, whose last word is its class. In a built-in function,
+# the next word points to its C definition.
+_CLASS, _DEFINITION = -1, 0
 
 
 class StandIns:
@@ -50,6 +51,7 @@ class StandIns:
 
     def __enter__(self) -> None:
         with self._lock:
+            import_module("ctypes")  # for its error, if it is missing
             self._found = self._found or self._find_functions()
             self._users += 1
             self._switch(on=True)
@@ -62,7 +64,7 @@ class StandIns:
     def _switch(self, *, on: bool) -> None:
         for function, other in self._found:
             # One write of one word, so other threads may call the function meanwhile.
-            _word(function, _CLASS_AT).value = id(other if on else BuiltinFunctionType)
+            _word(function, _CLASS).value = id(other if on else BuiltinFunctionType)
         for namespace in self._find_namespaces():
             for name, (real, stand_in) in self._classes.items():
                 if namespace.get(name) is (real if on else stand_in):
@@ -74,7 +76,7 @@ class StandIns:
             if isinstance(owner, type):
                 method = _ClassMethod(owner, name, stand_in, lambda: self._users > 0)
                 gc.get_referents(vars(owner))[0][name] = method  # which `setattr` refuses
-                _python.PyType_Modified(ctypes.py_object(owner))
+                ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
         named = [unwrap(getattr(owner, name)) for owner, name in self._functions]
         held = gc.get_referrers(*{owner for owner, _ in self._functions})
         built_in = {id(each): each for each in named + held if type(each) is BuiltinFunctionType}
@@ -101,8 +103,10 @@ class StandIns:
 
 def _class_for(function: Any, stand_in: Function) -> type:
     """A class whose instance calls `stand_in`, and in all else is like `function`."""
-    held = map(ctypes.py_object, (function.__self__, function.__module__))
-    real = _python.PyCFunction_NewEx(_word(function, _HEADER), *held)  # a copy, of the same code
+    anything = ctypes.py_object
+    prototype = ctypes.PYFUNCTYPE(anything, ctypes.c_void_p, anything, anything)
+    copy = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
+    real = copy(_word(function, _DEFINITION), function.__self__, function.__module__)
     members = {
         "__slots__": (),  # the object has no room for a dictionary
         "__call__": staticmethod(partial(stand_in, real)),
@@ -111,11 +115,13 @@ def _class_for(function: Any, stand_in: Function) -> type:
         "__eq__": lambda _, other: real == other,
     }
     other = type(type(real).__name__, (), members)
-    _python.Py_IncRef(ctypes.py_object(other))  # the reference that an instance has to its class
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(other))  # an instance's reference to its class
     return other
 
 
-def _word(holder: object, offset: int) -> ctypes.c_void_p:
+def _word(holder: object, index: int) -> "ctypes.c_void_p":
+    """A word of an object's memory, counted from the end of its header."""
+    offset = object.__basicsize__ + index * ctypes.sizeof(ctypes.c_void_p)
     return ctypes.c_void_p.from_address(id(holder) + offset)
 
 
