@@ -29,7 +29,7 @@ from stopcard import (
     stage,
     time_limit,
 )
-from stopcard.integrations.executors import ThreadPoolExecutor
+from stopcard.integrations.executors import ThreadPoolExecutor, to_thread
 from stopcard.integrations.signals import on_signal
 from stopcard.testing import virtual_time
 from tests.systems import WINDOWS
@@ -204,7 +204,8 @@ def test_so_does_a_block_around_a_commit(clock):
             return swallow()
 
     report = DeadlineBudget(1).run(work)
-    assert (report.kind, report.where[-1].name) == ("deadline-requested", "hang")
+    where = [frame.name for frame in report.where]
+    assert (report.kind, where) == ("deadline-requested", ["work", "swallow", "hang"])
 
 
 def test_an_optional_group_leaves_the_fallback_out_and_discards_it(clock):
@@ -376,9 +377,13 @@ def test_cleanup_that_is_cut_short_raises_plain_cancelled_and_logs_its_line(cloc
     assert (job.ran, clock.elapsed) == (["finally"], 2)
 
 
-def test_a_task_that_swallows_it_is_interrupted_at_its_next_await(clock):
+@pytest.mark.parametrize("source", ["the task", "a thread", "a block inside"])
+def test_a_task_that_swallows_it_is_interrupted_at_its_next_await(clock, source):
     async def work(_):
-        swallow()
+        with suppress(Exception):
+            if source == "a thread":
+                await to_thread(hang)
+            inside(scope(None), hang) if source == "a block inside" else hang()
         await asyncio.sleep(3600)
 
     assert asyncio.run(DeadlineBudget(1).run_async(work)).elapsed == 1

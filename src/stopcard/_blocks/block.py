@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from enum import Enum, auto
+from traceback import walk_stack
+from types import TracebackType
 from typing import Any
 
 from .._tasks.interrupter import ARMED, QUIET, Interrupter
@@ -95,7 +97,7 @@ class Block:
         self.boundary = boundary  # the innermost one that `token` follows, for the layer above
         self.kept = kept  # the tokens that work started inside it follows for good
         self.interrupts = interrupts
-        self.owner = owner  # for the layer above, which tells its stages and commits by it
+        self.owner = owner  # for the layer above, which tells its blocks apart by it
         self.state = OPEN
         self.skipped = False  # it has let go: whoever still holds it follows `outer`
         self.commit: object = None  # the last that began inside it, for the layer above
@@ -265,7 +267,7 @@ class Block:
                 error, earlier = Cancelled(outer_stop or token), error
                 error.__context__ = earlier
             if isinstance(error, Cancelled):
-                hooks.stop_raised(error.token)
+                note_raised(error)
         self._end_stopped()
         return error
 
@@ -383,12 +385,28 @@ def raise_in_place_of(error: BaseException | None, leaving: BaseException | None
 
 def note_interruption(stop: Interrupted) -> None:
     """Have each block that `stop` comes through check on exit, whoever swallows it."""
+    # The traceback of `stop` will reach only as far as the frame that catches it.
+    traceback = None
+    for frame, line in walk_stack(sys._getframe(1)):
+        traceback = TracebackType(traceback, frame, frame.f_lasti, line or 0)
+    with_whole_stack = Interrupted(stop.token).with_traceback(traceback)
     for block in last_entered().chain():
         came_through = block.state is OPEN and request_of(block.token) is request_of(stop.token)
         if came_through and block.interruption is None:
-            block.interruption = stop
-    if (interrupter := current_block().interrupter) is not None and interrupter.is_calling():
-        interrupter.note_interruption(stop.token)
+            block.interruption = with_whole_stack
+    note_raised(stop)
+
+
+def note_raised(stop: Cancelled) -> None:
+    """Tell the calling task that `stop` is on its way through it."""
+    if (interrupter := own_interrupter()) is not None:
+        interrupter.note_raised(stop)
+
+
+def own_interrupter() -> Interrupter | None:
+    """The current block's interrupter, if the block was entered in the calling task."""
+    interrupter = current_block().interrupter
+    return interrupter if interrupter is not None and interrupter.is_calling() else None
 
 
 def mark_openings(mark: Callable[[], object] | None, *, everywhere: bool) -> None:

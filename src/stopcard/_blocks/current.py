@@ -1,9 +1,8 @@
-"""What only the current block knows: the current token, and the calling task's interrupter."""
+"""The current token, and what a token asks of the calling task, which only the block knows."""
 
-from .._tasks.interrupter import Interrupter
 from .._tasks.wait import TaskWait
 from .._tokens.token import CancellationToken, joined, require_token
-from .block import current_block, last_entered
+from .block import current_block, last_entered, own_interrupter
 
 
 def current_token() -> CancellationToken:
@@ -23,12 +22,6 @@ def with_current(token: CancellationToken | None) -> CancellationToken:
     """What a `token=None` argument stands for: the current token, and `token` in addition."""
     current = current_block().token
     return current if token is None else joined(require_token(token, "token"), current)
-
-
-def own_interrupter() -> Interrupter | None:
-    """The current block's interrupter, if the block was entered in the calling task."""
-    interrupter = current_block().interrupter
-    return interrupter if interrupter is not None and interrupter.is_calling() else None
 
 
 def note_stop(token: CancellationToken) -> None:

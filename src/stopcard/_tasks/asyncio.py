@@ -10,7 +10,7 @@ from contextvars import Context
 from functools import partial
 
 from .._tokens.durations import SECOND, block_seconds
-from .._tokens.token import CancellationToken, Cancelled
+from .._tokens.token import Cancelled, Interrupted
 from .asyncio_cancels import (
     OURS,
     anyio_will_cancel_again,
@@ -67,10 +67,10 @@ class AsyncioInterrupter(Interrupter):
     def cancellation_that_cut(self) -> BaseException | None:
         return CancelledError() if has_lost_a_child(self.task) else None
 
-    def note_interruption(self, token: CancellationToken) -> None:
-        # It serves as the interrupt while it is being handled, so that cleanup can await.
-        self.note_stop(token)
-        if requested := self._innermost()._requested():
+    def note_raised(self, stop: Cancelled) -> None:
+        self.note_stop(stop.token)
+        # An `Interrupted` serves as the interrupt only while it is handled, so cleanup can await.
+        if isinstance(stop, Interrupted) and (requested := self._innermost()._requested()):
             self.loop.call_soon(partial(_interrupt_once_handled, requested[-1], _LOOKS))
 
     def _open(self) -> None:
@@ -113,7 +113,7 @@ class AsyncioInterrupter(Interrupter):
         if waiter is None or not waiter.done():
             return False
         if not waiter.cancelled() and isinstance(stop := waiter.exception(), Cancelled):
-            self.note_stop(stop.token)
+            self.note_raised(stop)
         return True
 
 

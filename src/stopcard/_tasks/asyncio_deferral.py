@@ -21,7 +21,7 @@ from contextvars import Context, ContextVar
 from functools import cache, wraps
 from types import FrameType
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 from .asyncio_cancels import (
     anyio_is_cancelling,
@@ -93,8 +93,9 @@ class _Deferral:
 
     def begin(self, is_inside: Callable[[], bool]) -> None:
         if not self._commits:
-            self.has_lost_a_child, self._around = False, _deferrals.get()
-            _deferrals.set((*self._around, self))
+            self.has_lost_a_child = False
+            around = (each for each in _deferrals.get() if (it := each()) and it._commits)
+            _deferrals.set((*around, ref(self)))
         self._commits.append(is_inside)
         task: Any = self._task
         task.cancel, task.uncancel = self.cancel, self.uncancel
@@ -126,7 +127,7 @@ class _Deferral:
     def end(self) -> None:
         self._commits.pop()
         if not self._commits:
-            _deferrals.set(self._around)
+            _deferrals.set(tuple(each for each in _deferrals.get() if each() is not self))
         kept, self._kept = self._kept, []
         for each in kept:
             if each.depth < len(self._commits):
@@ -162,7 +163,8 @@ class _Deferral:
             del self._task.cancel, self._task.uncancel
 
 
-_deferrals: ContextVar[tuple[_Deferral, ...]] = ContextVar("stopcard.deferrals", default=())
+# The deferrals of the commits around a task's start. Weak, or tasks would form a chain.
+_deferrals: ContextVar[tuple[ref[_Deferral], ...]] = ContextVar("stopcard.deferrals", default=())
 _looking: WeakSet[AbstractEventLoop] = WeakSet()
 
 
@@ -177,8 +179,9 @@ def _look_for_lost_children(loop: AbstractEventLoop) -> None:
         _looking.discard(loop)
         for task in tasks:
             if task.cancelling():
-                for deferral in context_of(task).get(_deferrals, ()):
-                    deferral.note_cancelled(task)
+                for weak in context_of(task).get(_deferrals, ()):
+                    if (deferral := weak()) is not None:
+                        deferral.note_cancelled(task)
 
     if loop not in _looking and not loop.is_closed():
         _looking.add(loop)

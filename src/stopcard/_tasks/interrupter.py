@@ -154,8 +154,8 @@ class Interrupter:
             if any(request_of(each.token) is request for each in requested):
                 _switch(requested, ARMED, FIRED)
 
-    def note_interruption(self, token: CancellationToken) -> None:
-        """An `Interrupted` is being raised in the task, which may well swallow it."""
+    def note_raised(self, stop: Cancelled) -> None:
+        """As `note_stop`, for a stop that may be an `Interrupted`, which the task may swallow."""
 
     def interrupt_again(self) -> None:
         _switch(self._innermost()._requested(), FIRED, ARMED)

@@ -4,7 +4,8 @@ from collections.abc import Awaitable
 from sys import modules
 from typing import Any, Protocol, TypeVar
 
-from .._blocks.current import note_stop, own_interrupter, with_current
+from .._blocks.block import note_raised, own_interrupter
+from .._blocks.current import with_current
 from .._tasks.wait import TaskWait
 from .._tokens.arguments import close_unstarted
 from .._tokens.changes import cancel
@@ -85,7 +86,7 @@ def _result(future: Future[T]) -> T:
     try:
         return future.result()
     except Cancelled as stop:  # the job was stopped first
-        note_stop(stop.token)
+        note_raised(stop)
         raise
 
 

@@ -1,6 +1,7 @@
 """Sleeping on the token's clock."""
 
-from .._blocks.current import own_interrupter, with_current
+from .._blocks.block import own_interrupter
+from .._blocks.current import with_current
 from .._tasks.running import require_loop
 from .._tasks.wait import TaskWait
 from .._tokens.durations import Duration, to_ns

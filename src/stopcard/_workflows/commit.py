@@ -85,7 +85,7 @@ class Commit(AsyncWith):
         with ExitStack() as ending:
             delays = self._hold_off(around, base, budget, ending)
             token = token_apart(outer.token if budget is None else budget._token, self._grace)
-            block = Block(SHIELD, token, outer, None, owner=self)
+            block = Block(SHIELD, token, outer, None, owner=Commit)
             if block.interrupter is not None:
                 try:
                     ending.callback(block.interrupter.defer_cancellation(_is_inside(block)))

@@ -8,11 +8,12 @@ from .._tokens.arguments import require_plain_callable
 from .._tokens.registration import Registration
 from .report import StopReport
 
+Tracer = Callable[[Any], Callable[[], object]]
 F = TypeVar("F", bound=Callable[..., object])
 
 listeners: dict[Registration, Callable[[StopReport[Any]], object]] = {}
 
-tracers: dict[Registration, Callable[[Any], Callable[[], object]]] = {}
+tracers: dict[Registration, Tracer] = {}
 """Each is called with a boundary, or a stage's or commit's `Entry`, as its block is entered.
 
 What it returns is called, in the same context, once the block is left and its outcome is written.

@@ -19,7 +19,7 @@ from .._tokens.lowlevel import overrun_ns
 from .._tokens.registration import Registration
 from .._tokens.young import watch_soon
 from .boundary import Boundary
-from .listeners import add_to, call_each, tracers
+from .listeners import Tracer, add_to, call_each, tracers
 from .where import places, summarize
 
 
@@ -52,7 +52,8 @@ class _Lookout:
     def __init__(self, listener: Callable[[Overrun], object], delay: int) -> None:
         self._listener, self.delay = listener, delay
         self.runners: dict[object, _Runner] = {}
-        self.registration = add_to(tracers, partial(_Runner, self))
+        trace: Tracer = partial(_Runner, self)
+        self.registration = add_to(tracers, trace)
 
     def look(self, boundary: Boundary) -> None:
         running = [each for each in boundary._stages.copy() if each._outcome == "running"]

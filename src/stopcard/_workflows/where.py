@@ -1,7 +1,8 @@
 """Where the work was when it stopped. Nothing here keeps a frame alive."""
 
+import sys
 from collections.abc import Iterable
-from traceback import FrameSummary, StackSummary, walk_tb
+from traceback import FrameSummary, StackSummary, walk_stack, walk_tb
 from types import FrameType
 
 from .._blocks.wrapped import is_installed, is_stopcards, stop_behind
@@ -22,6 +23,7 @@ def stop_in(error: BaseException) -> Cancelled | None:
 def where_stopped(error: BaseException) -> list[Place]:
     """Each block on the way has raised anew, so this joins the tracebacks, back to the first."""
     frames: list[tuple[FrameType, int]] = []
+    running = {frame for frame, _ in walk_stack(sys._getframe(1))}
     each: BaseException | None = error
     seen: set[int] = set()  # causes can be made to form a circle
     while each is not None and id(each) not in seen:
@@ -29,6 +31,9 @@ def where_stopped(error: BaseException) -> list[Place]:
         if has_only_ended_late(each):
             return []
         own = list(walk_tb(each.__traceback__))
+        # A swallowed stop has its whole stack, which begins outside the block.
+        while len(own) > 1 and own[1][0] in running and own[1][0].f_back is own[0][0]:
+            del own[0]
         shared = (index for index, (frame, _) in enumerate(frames) if own and frame is own[0][0])
         frames[next(shared, len(frames)) :] = own
         each = _earlier(each)

@@ -7,8 +7,7 @@ from types import coroutine
 from typing import Any, Generic, Self, TypeVar
 
 from .. import CancellationSource, CancellationToken, StopReport, observe, observe_async
-from .._blocks.block import current_block
-from .._blocks.current import own_interrupter
+from .._blocks.block import current_block, own_interrupter
 from .._tokens import changes, hooks
 from .._tokens.arguments import require_bool, require_callable
 from .._tokens.lowlevel import descends_from, lineage, own_deadline

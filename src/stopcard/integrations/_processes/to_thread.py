@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from stopcard import CancellationSource, CancellationToken, Cancelled, current_token, shield
 
-from ..._blocks.current import own_interrupter
+from ..._blocks.block import own_interrupter
 from ..._tasks.loop import Loop
 from ..._tasks.running import require_loop
 from .job import Job

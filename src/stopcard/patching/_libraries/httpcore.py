@@ -14,8 +14,8 @@ from typing import Any
 
 from stopcard import CancellationSource, CancellationToken, Cancelled, scope, shield
 
-from ..._blocks.block import OUTSIDE, last_entered
-from ..._blocks.current import check, current_token, own_interrupter
+from ..._blocks.block import OUTSIDE, last_entered, own_interrupter
+from ..._blocks.current import check, current_token
 from ..._tasks.interrupter import ARMED
 from ..._tokens.clock import default_here
 from ..._tokens.errors import errors_in
