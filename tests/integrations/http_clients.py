@@ -153,7 +153,8 @@ class _AsyncHttpx(_Httpx):
         await self.raw.aclose()
 
 
-CLIENTS = ["requests", "httpx", "httpx-asyncio", "httpx-trio", "httpx2", "httpx2-asyncio"]
+BLOCKING_CLIENTS = ["requests", "httpx", "httpx2"]
+CLIENTS = [*BLOCKING_CLIENTS, "httpx-asyncio", "httpx-trio", "httpx2-asyncio"]
 
 
 def _run_plainly(main):
@@ -161,10 +162,10 @@ def _run_plainly(main):
         main().send(None)
 
 
-def on_each_client(test):
+def on_each_client(test, clients=CLIENTS):
     """Run an `async def test(connect, ...)` on every client. `connect(**options)` builds one."""
 
-    @pytest.mark.parametrize("connect", CLIENTS)
+    @pytest.mark.parametrize("connect", clients)
     @functools.wraps(test)
     def run(connect, **fixtures):
         name, _, framework = connect.partition("-")
@@ -188,3 +189,6 @@ def on_each_client(test):
             FRAMEWORKS.get(framework, _run_plainly)(main)
 
     return run
+
+
+on_each_blocking_client = functools.partial(on_each_client, clients=BLOCKING_CLIENTS)

@@ -261,23 +261,40 @@ class SlowServer:
 
 
 class Http2Server(SlowServer):
-    """`/ok` answers, `/stall` never does, `/body` begins to, and `/finish` ends each `/body`."""
+    """`/ok` answers, `/stall` never does, `/body` begins to, and `/finish` ends each `/body`.
+
+    `/deaf` allows an upload of any size, and reads none of it.
+    """
 
     protocol = "h2"
 
     def __init__(self):
         super().__init__(tls=True)
+        self._finishing = threading.Event()
+
+    def finish(self):
+        """As `/finish`, for a connection that takes no new request."""
+        self._finishing.set()
 
     def _serve(self, sock):
         peer = h2.connection.H2Connection(h2.config.H2Configuration(False, "ascii"))
         peer.initiate_connection()
-        sock.sendall(peer.data_to_send())
         begun = []
-        while data := sock.recv(65536):
+        while True:
+            if begun and self._finishing.is_set():
+                self._finishing.clear()
+                self._end(peer, begun)
+            sock.sendall(peer.data_to_send())
+            if begun and not select.select([sock], [], [], 0.002)[0]:
+                continue
+            if not (data := sock.recv(65536)):
+                return None
             for event in peer.receive_data(data):
                 if isinstance(event, h2.events.RequestReceived):
-                    self._respond(peer, event.stream_id, dict(event.headers)[":path"], begun)
-            sock.sendall(peer.data_to_send())
+                    path = dict(event.headers)[":path"]
+                    if path == "/deaf":
+                        return self._go_deaf(sock, peer, event.stream_id)
+                    self._respond(peer, event.stream_id, path, begun)
 
     def _respond(self, peer, stream, path, begun):
         if path != "/stall":
@@ -287,5 +304,16 @@ class Http2Server(SlowServer):
             begun.append(stream)
         if path in ("/stall", "/body"):
             self._count(stalls=1)
-        while path == "/finish" and begun:
+        if path == "/finish":
+            self._end(peer, begun)
+
+    def _end(self, peer, begun):
+        while begun:
             peer.end_stream(begun.pop())
+
+    def _go_deaf(self, sock, peer, stream):
+        peer.increment_flow_control_window(1 << 30)
+        peer.increment_flow_control_window(1 << 30, stream)
+        sock.sendall(peer.data_to_send())
+        self._count(stalls=1)
+        self.resume.wait()

@@ -5,22 +5,33 @@ import pkgutil
 import socket
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import requests
 
-from stopcard import CancellationSource, Cancelled, DeadlineBudget, DeadlineExceeded, scope
+from stopcard import (
+    CancellationSource,
+    Cancelled,
+    DeadlineBudget,
+    DeadlineExceeded,
+    Interrupted,
+    scope,
+)
 from stopcard.integrations._web.headers import read_timeout
 from stopcard.integrations.requests import Session
 from tests.integrations.http_clients import (  # noqa: F401
     library,
     moment,
     no_proxies,
+    on_each_blocking_client,
     on_each_client,
     serve,
     server,
     stopped,
 )
-from tests.integrations.slow_server import full_backlog, slow_resolver
+from tests.integrations.slow_server import PATIENCE, full_backlog, slow_resolver
 
 # ruff: noqa: F811
 
@@ -48,6 +59,56 @@ async def test_budget_on_the_system_clock_limits_a_dripping_body(connect, server
     client = connect()
     with pytest.raises(DeadlineExceeded), DeadlineBudget(0.05):
         await client.fetch(server.url + "/body?gap=0.01", timeout=30)
+
+
+@on_each_blocking_client
+@pytest.mark.parametrize("path", ["/stall", "/eof"])
+async def test_deadline_is_an_ordinary_error_and_a_cancel_is_not(connect, server, clock, path):
+    async def fetch():
+        try:
+            await client.fetch(server.url + path)
+        except Exception as error:
+            caught.append(type(error))
+            raise
+
+    client, caught = connect(size=1), []
+    with stopped(server.wait_for_stalls):
+        await fetch()
+    with ThreadPoolExecutor() as pool, pytest.raises(DeadlineExceeded), DeadlineBudget(5):
+        pool.submit(lambda: (server.wait_for_stalls(2), clock.advance(5)))
+        await fetch()
+    assert (caught, len(server.requests)) == ([Interrupted], 2)
+    assert (await client.fetch(server.url + "/ok")).text == "ok"
+
+
+@on_each_blocking_client
+async def test_cleanup_is_sent_after_a_stop_and_is_not_called_expired(
+    connect, server, clock, monkeypatch
+):
+    monkeypatch.setattr("stopcard.patching._cleanup.CLEANUP_SECONDS", PATIENCE)
+    client = connect(propagate=True)
+    with pytest.raises(DeadlineExceeded), DeadlineBudget(5):
+        clock.advance(5)
+        try:
+            await client.fetch(server.url + "/ok?work")
+        finally:
+            await client.fetch(server.url + "/ok?cleanup")
+    assert [target for target, _ in server.requests] == ["/ok?cleanup"]
+    assert sent_limits(server) == [None]
+
+
+@on_each_blocking_client
+async def test_calls_that_are_not_the_clients_own_are_left_alone(connect, server):
+    def between_chunks(chunk):
+        source.cancel()
+        time.sleep(0.001)
+        texts.append(requests.get(server.url + "/ok").text)
+
+    client, source, texts = connect(), CancellationSource(), []
+    with pytest.raises(Cancelled), scope(source.token):
+        async with client.stream(server.url + "/events?gap=60") as response:
+            await client.read(response, between_chunks)
+    assert texts == ["ok"]
 
 
 @on_each_client

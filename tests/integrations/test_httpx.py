@@ -1,7 +1,9 @@
 """What is special to the clients for httpx and httpx2."""
 
 import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from contextvars import Context
 
 import anyio
@@ -203,13 +205,79 @@ async def test_stop_at_any_await_leaves_a_working_pool_and_no_socket(lib, serve,
     assert report.ok
 
 
-def test_http2_stop_spares_another_threads_request(lib, serve):
+@pytest.mark.parametrize("by", ["deadline", "cancel"])
+@pytest.mark.parametrize("reader", ["stopped", "other"])
+def test_http2_stop_spares_another_threads_request_whichever_is_reading(lib, serve, reader, by):
     server = serve(Http2Server)
-    with lib.Client(**options(lib, 2, http2=True, timeout=None)) as client:
-        with client.stream("GET", server.url + "/body") as other:
-            with stopped(lambda: server.wait_for_stalls(2)):
-                client.get(server.url + "/stall")
-            assert (other.http_version, next(other.iter_raw())) == ("HTTP/2", b"ok")
+    with (
+        lib.Client(**options(lib, http2=True, timeout=None)) as client,
+        ThreadPoolExecutor() as pool,
+    ):
+        other = client.send(client.build_request("GET", server.url + "/body"), stream=True)
+        reading = []
+
+        def start_reading():
+            reading.append(pool.submit(Context().run, other.read))
+            moment()
+
+        def when_both_wait():
+            server.wait_for_stalls(2)
+            moment()
+            if reader == "stopped":
+                start_reading()
+
+        if reader == "other":
+            start_reading()
+        with stopped(when_both_wait, by):
+            client.get(server.url + "/stall")
+        server.finish()
+        assert (reading[0].result(PATIENCE), server.accepted) == (b"ok", 1)
+        server.wait_for_hang_ups()
+
+
+def test_http2_stop_at_any_checkpoint_spares_a_request_beside_it(lib, serve):
+    server, others = serve(Http2Server), []
+
+    def fetch(token):
+        return client.post(server.url + "/ok", content=b"x").text
+
+    def open_other():
+        others.append(client.send(client.build_request("GET", server.url + "/body"), stream=True))
+
+    with lib.Client(**options(lib, http2=True, timeout=PATIENCE)) as client:
+        open_other()
+        for report in sweep(fetch):
+            server.finish()
+            assert others[-1].read() == b"ok"
+            if not report.ok:
+                open_other()
+    assert len(others) > 3
+
+
+def test_http2_read_timeout_in_a_block_is_the_librarys_own(lib, serve):
+    server = serve(Http2Server)
+    with lib.Client(**options(lib, 2, http2=True)) as client, DeadlineBudget(3600):
+        with pytest.raises(lib.httpx.ReadTimeout, match="timed out"):
+            client.get(server.url + "/stall", timeout=lib.httpx.Timeout(PATIENCE, read=0.03))
+        assert client.get(server.url + "/ok").text == "ok"
+
+
+def test_stop_ends_a_wait_for_another_threads_handshake_and_spares_that(lib, serve):
+    server, in_handshake, go_on = serve(Http2Server), threading.Event(), threading.Event()
+
+    def trace(event, info):
+        if event == "connection.start_tls.started":
+            in_handshake.set()
+            go_on.wait(PATIENCE)
+
+    with lib.Client(**options(lib, 2, http2=True)) as client, ThreadPoolExecutor() as pool:
+        first = pool.submit(client.get, server.url + "/ok", extensions={"trace": trace})
+        in_handshake.wait(PATIENCE)
+        with stopped(moment):
+            client.get(server.url + "/ok")
+        go_on.set()
+        assert (first.result().text, client.get(server.url + "/ok").text) == ("ok", "ok")
+    assert server.accepted == 1
 
 
 def test_http2_connection_is_kept_between_requests(lib, serve):
@@ -266,20 +334,50 @@ async def test_http2_stop_at_any_await_spares_a_request_beside_it(lib, serve):
     assert texts == ["ok"] * len(clients)
 
 
-@pytest.mark.parametrize("size", [1 << 16, 1 << 24])
-async def test_stop_ends_a_blocked_write_when_http2_is_allowed(lib, server, size):
-    class Endless(lib.httpx.AsyncByteStream):
-        def __aiter__(self):
-            return self
+class Endless:
+    def __iter__(self):
+        return self
 
-        async def __anext__(self):
-            return bytes(size)
+    __aiter__ = __iter__
 
-    async with lib.AsyncClient(**options(lib, http2=True, timeout=None)) as client:
-        request = lib.httpx.Request("POST", server.url + "/deaf", content=b"x")
-        request.headers["Content-Length"], request.stream = str(1 << 40), Endless()
-        with stopped(lambda: (server.wait_for_stalls(), moment())):
-            await client.send(request)
+    def __next__(self):
+        return bytes(1 << 16)
+
+    async def __anext__(self):
+        return next(self)
+
+
+def endless_upload(lib, server):
+    request = lib.httpx.Request("POST", server.url + "/deaf", content=b"x")
+    request.headers["Content-Length"] = str(1 << 40)
+    request.stream = type("Upload", (Endless, lib.httpx.ByteStream), {})(b"")
+    return request
+
+
+@pytest.fixture(params=["alone", "shared"])
+def shared(request, monkeypatch):
+    """Only a write that others depend on waits for cleanup's second."""
+    seconds = 0.05 if request.param == "shared" else 3600
+    monkeypatch.setattr("stopcard.patching._cleanup.CLEANUP_SECONDS", seconds)
+    return request.param == "shared"
+
+
+def test_stop_ends_a_blocked_http2_write(lib, serve, shared):
+    server = serve(Http2Server)
+    with lib.Client(**options(lib, 2, http2=True, timeout=None)) as client:
+        with client.stream("GET", server.url + "/body") if shared else nullcontext():
+            with stopped(lambda: (server.wait_for_stalls(1 + shared), moment()), "deadline"):
+                client.send(endless_upload(lib, server))
+        assert client.get(server.url + "/ok").text == "ok"
+
+
+@pytest.mark.only("asyncio", "trio")
+async def test_stop_ends_a_blocked_async_http2_write(lib, serve, shared):
+    server = serve(Http2Server)
+    async with lib.AsyncClient(**options(lib, 2, http2=True, timeout=None)) as client:
+        async with client.stream("GET", server.url + "/body") if shared else nullcontext():
+            with stopped(lambda: (server.wait_for_stalls(1 + shared), moment())):
+                await client.send(endless_upload(lib, server))
         assert (await client.get(server.url + "/ok")).text == "ok"
 
 

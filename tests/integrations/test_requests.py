@@ -79,7 +79,7 @@ def test_session_records_replays_and_is_stopped_under_vcrpy(server, tmp_path):
 @pytest.mark.parametrize("by", ["deadline", "cancel"])
 @pytest.mark.parametrize(("path", "tries"), [("/busy", 2), ("/busy?after=9999", 1)])
 def test_stop_ends_a_retrys_backoff(server, path, tries, by):
-    retry = urllib3.Retry(5, status_forcelist=[503], backoff_factor=9999, backoff_max=9999)
+    retry = urllib3.Retry(5, status_forcelist=[503], backoff_factor=9999)
     with Session(max_retries=retry) as session:
         with stopped(lambda: (server.wait_for_stalls(tries), moment()), by):
             session.get(server.url + path)
@@ -103,6 +103,14 @@ def test_each_retry_sends_the_time_then_left_and_runs_the_users_class(server, cl
         assert session.get(server.url + "/busy?after=30").status_code == 503
     assert [read_timeout(headers.items()) for _, headers in server.requests] == [100, 70, 40]
     assert sleeps == [503, 503]
+
+
+def test_resent_request_carries_no_stale_time(server):
+    with Session(propagate=True) as session:
+        with DeadlineBudget(3600):
+            response = session.get(server.url + "/ok")
+        session.send(response.request)
+    assert ["x-request-timeout" in headers for _, headers in server.requests] == [True, False]
 
 
 def test_pickled_session_keeps_its_options_and_still_stops(server):

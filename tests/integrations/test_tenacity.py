@@ -1,3 +1,5 @@
+import time
+
 import anyio
 import pytest
 import tenacity
@@ -8,12 +10,14 @@ from stopcard import (
     Cancelled,
     DeadlineBudget,
     DeadlineExceeded,
+    Interrupted,
     check,
     scope,
     sleep,
     stage,
 )
 from stopcard.integrations.tenacity import retrying, retrying_async
+from stopcard.patching import patch_blocking
 
 ANYTHING = retry_if_not_exception_type(KeyError)
 
@@ -71,11 +75,33 @@ def test_error_callback_answers_when_the_backoff_cannot_fit(auto_clock):
         assert loop(Flaky()) == "fallback"
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_interrupted_call_is_not_retried_and_leaves_as_an_ordinary_error(clock, wrapped):
+    def call():
+        calls.append(clock.advance(5))
+        try:
+            time.sleep(60)
+        except Exception as error:
+            if wrapped:
+                raise ConnectionError from error
+            raise
+
+    calls, caught = [], []
+    loop = retrying(stop=stop_after_attempt(1), retry_error_callback=lambda state: "fallback")
+    with patch_blocking(), pytest.raises(DeadlineExceeded), DeadlineBudget(5):
+        try:
+            loop(call)
+        except Exception as error:
+            caught.append(type(error))
+    assert (len(calls), caught) == (1, [ConnectionError if wrapped else Interrupted])
+
+
+@pytest.mark.parametrize("kind", [Cancelled, Interrupted])
 @pytest.mark.parametrize("grouped", [False, True])
-def test_stop_of_any_token_is_never_retried(grouped):
+def test_stop_of_any_token_is_never_retried(grouped, kind):
     other = CancellationSource()
     other.cancel()
-    stop = Cancelled(other.token)
+    stop = kind(other.token)
     error = BaseExceptionGroup("tasks", [stop, ValueError()]) if grouped else stop
     with pytest.raises(type(error)):
         for attempt in retrying(retry=ANYTHING, stop=stop_after_attempt(2)):

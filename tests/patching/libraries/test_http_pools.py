@@ -1,18 +1,21 @@
 """The repairs that `patch_blocking` makes to urllib3 and httpcore, with their stock clients."""
 
+import asyncio
 import urllib.request
 from contextlib import aclosing, closing
 
 import pytest
 import requests
 
+from stopcard import CancellationSource, Cancelled, DeadlineBudget, scope
 from stopcard.integrations.requests import Session
 from stopcard.testing import sweep, sweep_async
 from tests.frameworks import ONE_LOOP
 from tests.integrations.http_clients import library, moment, serve, server, stopped  # noqa: F401
-from tests.integrations.slow_server import Http2Server, client_context
+from tests.integrations.slow_server import PATIENCE, Http2Server, client_context
 from tests.patching.libraries.soak import count_slots
 from tests.patching.libraries.uses import POOL, httpx_client
+from tests.programs import run_program
 
 # ruff: noqa: F811
 
@@ -102,6 +105,30 @@ def test_answer_to_another_threads_request_is_not_taken_for_a_hang_up(server, mo
 
 
 @both
+@pytest.mark.only("asyncio")
+@pytest.mark.parametrize("way", ["tls", "http2"])
+async def test_stop_at_any_turn_of_the_loop_ends_a_stock_async_request_alone(serve, name, way):
+    async def cancel_after(turns):
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        source.cancel()
+
+    server, turns = serve(Http2Server) if way == "http2" else serve(tls=True), 0
+    while not server.stalls:
+        source, turns = CancellationSource(), turns + 1 + turns // 25
+        options = {"verify": client_context(), "http2": way == "http2", "timeout": PATIENCE}
+        async with library(name).httpx.AsyncClient(**options) as client:
+            other = asyncio.create_task(client.get(server.url + "/ok"))
+            canceller = asyncio.create_task(cancel_after(turns))
+            with pytest.raises(Cancelled), scope(source.token):
+                await client.get(server.url + "/stall")
+            assert (await other).text == "ok"
+            await canceller
+            assert all(each.is_idle() for each in client._transport._pool.connections)
+        await asyncio.to_thread(server.wait_for_hang_ups)
+
+
+@both
 @pytest.mark.only(ONE_LOOP)
 async def test_stop_at_any_await_leaves_a_stock_async_client_no_busy_slot(server, name):
     async def fetch(token):
@@ -115,3 +142,31 @@ async def test_stop_at_any_await_leaves_a_stock_async_client_no_busy_slot(server
             assert all(each.is_idle() for each in client._transport._pool.connections)
             assert (await client.get(server.url + "/ok")).text == "ok"
     assert stops > 3
+
+
+@both
+def test_stock_http2_client_shares_one_connection_and_a_stop_spares_the_rest(serve, name):
+    server = serve(Http2Server)
+    with httpx_client(name, http2=True) as client, DeadlineBudget(3600):
+        with client.stream("GET", server.url + "/body") as other:
+            with stopped(lambda: server.wait_for_stalls(2)):
+                client.get(server.url + "/stall")
+            server.finish()
+            assert (other.read(), server.accepted) == (b"ok", 1)
+
+
+def test_httpcore_that_is_too_old_gets_one_warning_and_keeps_its_pool(server):
+    printed = run_program(f"""
+        import logging, sys, httpcore, httpx
+        from stopcard import time_limit
+        from stopcard.patching import patch_blocking
+
+        logging.basicConfig(stream=sys.stdout, format="%(message)s")
+        httpcore.__version__, before = "1.0.2", dict(vars(httpcore.ConnectionPool))
+        with patch_blocking(), httpx.Client(trust_env=False) as client, time_limit(60):
+            print([client.get("{server.url}/ok").text for _ in range(2)])
+            print(vars(httpcore.ConnectionPool) == before)
+    """)
+    warning, *rest = printed.splitlines()
+    assert warning.startswith("httpcore 1.0.2 is older than 1.0.3, so a stop may lose")
+    assert (rest, server.accepted) == (["['ok', 'ok']", "True"], 1)
