@@ -7,12 +7,13 @@ These patches keep the pool whole after that, and spare the other requests on an
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from contextvars import Context
 from functools import partial
 from inspect import isawaitable, iscoroutinefunction
 from typing import Any
 
-from stopcard import CancellationSource, CancellationToken, Cancelled, scope, shield
+from stopcard import CancellationSource, CancellationToken, Cancelled, shield
 
 from ..._blocks.block import OUTSIDE, last_entered, own_interrupter
 from ..._blocks.current import check, current_token
@@ -22,6 +23,7 @@ from ..._tokens.errors import errors_in
 from .. import _cleanup
 from .._calls import Calls
 from .._install import Function, Library, Patch
+from .._stdlib.connections import shut_down
 from .._stdlib.readiness import wait_until_ready
 from .._stoppable import is_in_force, stoppable, stoppable_throughout
 
@@ -188,30 +190,43 @@ def _with_stoppable_locks(names: list[str], original: Function) -> Function:
 
 @contextmanager
 def _sparing_others(connection: Any, token: CancellationToken) -> Iterator[None]:
-    """Around a read or write. If there are other requests, it has cleanup's second after a stop."""
-    cut = CancellationSource(clock=default_here(for_sleep=True))
+    """Around a read or write that nothing else stops. An error after a stop is swallowed.
+
+    A stop shuts the socket down: at once, or after cleanup's second if there are other requests.
+    """
+    sock, clock = _socket_of(connection), default_here(for_sleep=True)
 
     def cut_soon() -> None:
         _retire(connection)  # first, so that no request joins after the count
-        cut.cancel_after(_cleanup.CLEANUP_SECONDS if len(connection._events) > 1 else 0)
+        grace = _cleanup.CLEANUP_SECONDS if len(connection._events) > 1 else 0
+        over = CancellationSource(timeout=grace, clock=clock).token
+        timer.enter_context(over.register(lambda: shut_down(sock.fileno())))
 
-    with token.register(cut_soon), shield(None), scope(cut.token):
-        yield
+    try:
+        with ExitStack() as timer, token.register(cut_soon):
+            yield
+    except Exception:
+        if not token.requested:
+            raise
+
+
+def _socket_of(connection: Any) -> Any:
+    """None for a network backend of the program's that has none."""
+    return connection._network_stream.get_extra_info("socket")
 
 
 def _transfer(calls: Calls, method: Function, connection: Any, request: Any) -> Any:
-    with suppress(Cancelled), _sparing_others(connection, calls.token):
-        return method(connection, request)
+    with _sparing_others(connection, calls.token):
+        return Context().run(method, connection, request)  # outside any block
     raise calls.stop()
 
 
 def _read(package: str, original: Function) -> Function:
     def read(connection: Any, request: Any) -> Any:
-        if (calls := stoppable_throughout()) is None or connection._read_exception:
+        if (calls := stoppable_throughout()) is None or not (sock := _socket_of(connection)):
             return original(connection, request)
-        sock = _socket_to_wait_for(package, connection._network_stream)
         timeout = request.extensions.get("timeout", {}).get("read")
-        if sock is not None and not wait_until_ready(calls, sock.fileno(), timeout):
+        if _needs_data(package, connection) and not wait_until_ready(calls, sock.fileno(), timeout):
             connection._read_exception = sys.modules[package].ReadTimeout("timed out")
             connection._connection_error = True
         return _transfer(calls, original, connection, request)
@@ -219,17 +234,17 @@ def _read(package: str, original: Function) -> Function:
     return read
 
 
-def _socket_to_wait_for(package: str, stream: Any) -> Any:
-    """None if a read may find data elsewhere than in the socket, as in a tunnel's TLS."""
-    if type(stream) is not sys.modules[f"{package}._backends.sync"].SyncStream:
-        return None
-    sock = stream.get_extra_info("socket")
-    return None if sock.fileno() < 0 or (hasattr(sock, "pending") and sock.pending()) else sock
+def _needs_data(package: str, connection: Any) -> bool:
+    """Whether a read is sure to wait for the socket. A tunnel's TLS has buffers of its own."""
+    sock, plain = _socket_of(connection), sys.modules[f"{package}._backends.sync"].SyncStream
+    if type(connection._network_stream) is not plain or connection._read_exception:
+        return False
+    return sock.fileno() >= 0 and not (hasattr(sock, "pending") and sock.pending())
 
 
 def _write(original: Function) -> Function:
     def write(connection: Any, request: Any) -> None:
-        if (calls := stoppable_throughout()) is None:
+        if (calls := stoppable_throughout()) is None or not _socket_of(connection):
             original(connection, request)
         elif _has_output(connection):
             calls.check()
@@ -238,17 +253,13 @@ def _write(original: Function) -> Function:
     return write
 
 
-def _write_async(package: str, original: Function) -> Function:
+def _write_async(original: Function) -> Function:
     async def write(connection: Any, request: Any) -> None:
-        if not will_be_interrupted():
+        if not will_be_interrupted() or not _socket_of(connection):
             await original(connection, request)
         elif _has_output(connection):
-            try:
-                with _sparing_others(connection, current_token()):
-                    await original(connection, request)
-            except Cancelled:
-                problem = "a request on this connection was stopped in the middle of a write"
-                connection._write_exception = sys.modules[package].WriteError(problem)
+            with _sparing_others(connection, current_token()), shield(None):
+                await original(connection, request)
             check()  # an upload may have no other await
 
     return write
@@ -280,7 +291,7 @@ def _patches(package: str, *others: Patch, oldest: str) -> list[Patch]:
         f"{http2}._read_incoming_data": partial(_read, package),
         f"{http2}._write_outgoing_data": _write,
         f"{async_http2}.handle_async_request": partial(_after_a_stop, _retire),
-        f"{async_http2}._write_outgoing_data": partial(_write_async, package),
+        f"{async_http2}._write_outgoing_data": _write_async,
     }
     for module in ("connection_pool", "http11", "http2"):
         wraps[f"{package}._async.{module}:AsyncShieldCancellation"] = _shield_cancellation
