@@ -7,13 +7,13 @@ These patches keep the pool whole after that, and spare the other requests on an
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import Context
 from functools import partial
 from inspect import isawaitable, iscoroutinefunction
 from typing import Any
 
-from stopcard import CancellationSource, CancellationToken, Cancelled, shield
+from stopcard import CancellationSource, Cancelled, shield
 
 from ..._blocks.block import OUTSIDE, last_entered, own_interrupter
 from ..._blocks.current import check, current_token
@@ -25,7 +25,7 @@ from .._calls import Calls
 from .._install import Function, Library, Patch
 from .._stdlib.connections import shut_down
 from .._stdlib.readiness import wait_until_ready
-from .._stoppable import is_in_force, stoppable, stoppable_throughout
+from .._stoppable import is_in_force, stoppable
 
 _SLICE = 0.01
 
@@ -115,8 +115,16 @@ def _shield_cancellation(original: Function) -> Function:
     return lambda: both_shields() if own_interrupter() and is_in_force() else original()
 
 
+def _close_connections(original: Function) -> Function:
+    async def close_connections(pool: Any, closing: list[Any]) -> None:
+        if closing:  # seldom, and the shields are costly
+            await original(pool, closing)
+
+    return close_connections
+
+
 def _connect_tcp(original: Function) -> Function:
-    """anyio ends a connect by a cancellation of its own, which can swallow the interrupt."""
+    """anyio cancels itself to end a connect, and in 4.9 that can swallow the interrupt."""
 
     async def connect_tcp(*args: Any, **options: Any) -> Any:
         armed = will_be_interrupted()
@@ -188,26 +196,20 @@ def _with_stoppable_locks(names: list[str], original: Function) -> Function:
     return init
 
 
-@contextmanager
-def _sparing_others(connection: Any, token: CancellationToken) -> Iterator[None]:
-    """Around a read or write that nothing else stops. An error after a stop is swallowed.
+class _Cutter(ExitStack):
+    """Around a read or write that nothing else stops. It swallows the error that it causes."""
 
-    A stop shuts the socket down: at once, or after cleanup's second if there are other requests.
-    """
-    sock, clock = _socket_of(connection), default_here(for_sleep=True)
+    def __init__(self, connection: Any) -> None:
+        super().__init__()
+        self._connection, self._clock = connection, default_here(for_sleep=True)
 
-    def cut_soon() -> None:
-        _retire(connection)  # first, so that no request joins after the count
-        grace = _cleanup.CLEANUP_SECONDS if len(connection._events) > 1 else 0
-        over = CancellationSource(timeout=grace, clock=clock).token
-        timer.enter_context(over.register(lambda: shut_down(sock.fileno())))
-
-    try:
-        with ExitStack() as timer, token.register(cut_soon):
-            yield
-    except Exception:
-        if not token.requested:
-            raise
+    def cut_soon(self) -> None:
+        """Shut the socket down: now, or after cleanup's second if there are other requests."""
+        _retire(self._connection)  # first, so that no request joins after the count
+        grace = _cleanup.CLEANUP_SECONDS if len(self._connection._events) > 1 else 0
+        over = CancellationSource(timeout=grace, clock=self._clock).token
+        self.enter_context(suppress(Exception))
+        self.enter_context(over.register(lambda: shut_down(_socket_of(self._connection).fileno())))
 
 
 def _socket_of(connection: Any) -> Any:
@@ -216,14 +218,19 @@ def _socket_of(connection: Any) -> Any:
 
 
 def _transfer(calls: Calls, method: Function, connection: Any, request: Any) -> Any:
-    with _sparing_others(connection, calls.token):
-        return Context().run(method, connection, request)  # outside any block
+    """Unlike `calls.run`, it returns what a stop has overtaken: that may be for other requests."""
+    with _Cutter(connection) as cutter:
+        try:
+            calls.begin(sys._getframe(), _Cutter.cut_soon, cutter)
+            return Context().run(method, connection, request)  # outside any block
+        finally:
+            calls.end(sys._getframe())
     raise calls.stop()
 
 
 def _read(package: str, original: Function) -> Function:
     def read(connection: Any, request: Any) -> Any:
-        if (calls := stoppable_throughout()) is None or not (sock := _socket_of(connection)):
+        if (calls := stoppable()) is None or not (sock := _socket_of(connection)):
             return original(connection, request)
         timeout = request.extensions.get("timeout", {}).get("read")
         if _needs_data(package, connection) and not wait_until_ready(calls, sock.fileno(), timeout):
@@ -244,7 +251,7 @@ def _needs_data(package: str, connection: Any) -> bool:
 
 def _write(original: Function) -> Function:
     def write(connection: Any, request: Any) -> None:
-        if (calls := stoppable_throughout()) is None or not _socket_of(connection):
+        if (calls := stoppable()) is None or not _socket_of(connection):
             original(connection, request)
         elif _has_output(connection):
             calls.check()
@@ -258,15 +265,16 @@ def _write_async(original: Function) -> Function:
         if not will_be_interrupted() or not _socket_of(connection):
             await original(connection, request)
         elif _has_output(connection):
-            with _sparing_others(connection, current_token()), shield(None):
-                await original(connection, request)
+            with _Cutter(connection) as cutter, current_token().register(cutter.cut_soon):
+                with shield(None):
+                    await original(connection, request)
             check()  # an upload may have no other await
 
     return write
 
 
 def _has_output(connection: Any) -> bool:
-    """Most of httpcore's writes are empty, and `_sparing_others` costs more than they do."""
+    """Most of httpcore's writes are empty, and to guard one costs more than to make it."""
     return bool(connection._h2_state._data_to_send or connection._write_exception)
 
 
@@ -283,6 +291,7 @@ def _patches(package: str, *others: Patch, oldest: str) -> list[Patch]:
         f"{package}._backends.anyio:AnyIOBackend.connect_tcp": _connect_tcp,
         f"{package}._backends.anyio:AnyIOStream.start_tls": partial(_after_a_stop, _close),
         f"{package}._backends.trio:TrioStream.start_tls": partial(_after_a_stop, _close),
+        f"{async_pool}._close_connections": _close_connections,
         f"{new}.__init__": partial(_with_stoppable_locks, ["_request_lock"]),
         f"{new}.handle_request": partial(_after_a_stop, _keep_for_others),
         f"{async_new}.handle_async_request": partial(_after_a_stop, _keep_for_others),

@@ -5,7 +5,6 @@ The patches of the standard library stop its calls. These keep its pool and a cu
 
 import sys
 from collections.abc import Generator
-from contextlib import nullcontext
 from typing import Any
 
 from ..._blocks.current import check
@@ -40,7 +39,7 @@ def _urlopen(original: Function) -> Function:
 
 def read_as_own_calls(response: Any) -> None:
     """Have each later read of urllib3's `response` count as one of `OwnCalls`."""
-    response._stopcard_reading = OwnCalls
+    response._stopcard_own = True
 
 
 def _read(original: Function) -> Function:
@@ -73,7 +72,9 @@ def _take(response: Any, read: Function, /, *args: Any, **options: Any) -> Any:
     """Read from the body of `response`. After a stop, urllib3 would report the body's end."""
     _require_whole(response)
     try:
-        with getattr(response, "_stopcard_reading", nullcontext)():
+        if not hasattr(response, "_stopcard_own"):
+            return read(*args, **options)
+        with OwnCalls():
             return read(*args, **options)
     except Cancelled:
         response._stopcard_cut = True
