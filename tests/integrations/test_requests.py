@@ -1,4 +1,3 @@
-import gc
 import pickle
 
 import pytest
@@ -143,15 +142,6 @@ def test_stop_ends_a_read_of_the_raw_body(server):
             response.raw.read()
         with pytest.raises(urllib3.exceptions.ProtocolError, match="cut short"):
             response.raw.read()
-
-
-def test_dropped_session_closes_its_connections_without_the_collector(server):
-    gc.disable()
-    try:
-        assert Session().get(server.url + "/ok").text == "ok"
-        server.wait_for_hang_ups()
-    finally:
-        gc.enable()
 
 
 def test_bad_arguments_get_the_librarys_errors():

@@ -3,15 +3,15 @@
 The one private name of theirs in use is the client's `_transport_for_url`, for `propagate`.
 """
 
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from typing import Any, Generic, TypeVar, cast
 
 from stopcard import check, current_token
 
 from .._tokens.arguments import require_bool
 from ..patching._catalog import install_for_own_calls
-from ..patching._libraries.httpcore import refuse_if_stopped, will_be_interrupted
-from ..patching._stoppable import OwnCalls, expect_own_calls
+from ..patching._libraries.httpcore import will_be_interrupted
+from ..patching._stoppable import OwnCalls, expect_own_calls, stoppable
 from ._web.headers import HEADER, TimeLeft, time_left
 
 Request = TypeVar("Request")
@@ -20,11 +20,18 @@ Response = TypeVar("Response")
 _WAITS = ("lookups", "selectors", "sleep", "sockets", "threads")
 
 
-def install_patches(library: str) -> None:
-    """Put in place what stops the calls of `library`, for stopcard's own clients only."""
+def install_patches(*libraries: str) -> None:
+    """Put in place what stops the calls of `libraries`, for stopcard's own clients only."""
     expect_own_calls()
     install_for_own_calls(*(f"_stdlib.{each}" for each in _WAITS), "_libraries.gevent")
-    install_for_own_calls(f"_libraries.{library}")
+    install_for_own_calls(*(f"_libraries.{each}" for each in libraries))
+
+
+def send_as_own_call(send: Callable[..., Response], request: Any, /, **options: Any) -> Response:
+    with OwnCalls():
+        if calls := stoppable():  # a transport may make no call that a patch sees
+            calls.check()
+        return send(request, **options)
 
 
 def time_to_tell(given: str | bytes | None = None) -> TimeLeft | None:
@@ -47,9 +54,7 @@ class _Client:
 class Stopping(_Client, Generic[Request, Response]):
     def send(self, request: Request, **options: Any) -> Response:
         """Like the library's own `send`. Raises `Interrupted` or `Cancelled` on a stop."""
-        with OwnCalls():
-            refuse_if_stopped()
-            response = cast(Any, super()).send(request, **options)
+        response = send_as_own_call(cast(Any, super()).send, request, **options)
         if not response.is_closed:
             response.stream = self._body(response.stream)
         return cast(Response, response)

@@ -20,10 +20,8 @@ except ModuleNotFoundError as error:
 
 from .._tokens.arguments import require_bool
 from ..patching._install import Function, Patch, install
-from ..patching._libraries.httpcore import refuse_if_stopped
 from ..patching._libraries.urllib3 import read_as_own_calls
-from ..patching._stoppable import OwnCalls
-from ._http_clients import install_patches, time_to_tell
+from ._http_clients import install_patches, send_as_own_call, time_to_tell
 from ._web.headers import HEADER, TimeLeft
 
 __all__ = ["Session"]
@@ -49,9 +47,7 @@ class Session(requests.Session):
         """Like `requests.Session.send`. Raises `Interrupted` or `Cancelled` on a stop."""
         if self._propagate and isinstance(request, requests.PreparedRequest):
             request = _with_time_left(request)
-        with OwnCalls():
-            refuse_if_stopped()
-            response = super().send(request, **options)
+        response = send_as_own_call(super().send, request, **options)
         if isinstance(response.raw, HTTPResponse):
             read_as_own_calls(response.raw)
         return response

@@ -155,6 +155,18 @@ def test_stock_http2_client_shares_one_connection_and_a_stop_spares_the_rest(ser
             assert (other.read(), server.accepted) == (b"ok", 1)
 
 
+@both
+def test_http2_request_that_begins_after_a_stop_does_not_touch_the_connection(serve, name):
+    server, source = serve(Http2Server), CancellationSource()
+    with httpx_client(name, http2=True) as client:
+        client.get(server.url + "/ok")
+        with pytest.raises(Cancelled), scope(source.token):
+            source.cancel()
+            client.get(server.url + "/stall")
+        client.get(server.url + "/ok")
+    assert (server.stalls, server.accepted) == (0, 1)
+
+
 def test_httpcore_that_is_too_old_gets_one_warning_and_keeps_its_pool(server):
     printed = run_program(f"""
         import logging, sys, httpcore, httpx

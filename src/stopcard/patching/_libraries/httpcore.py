@@ -13,7 +13,7 @@ from functools import partial
 from inspect import isawaitable, iscoroutinefunction
 from typing import Any
 
-from stopcard import CancellationSource, Cancelled, shield
+from stopcard import CancellationSource, shield
 
 from ..._blocks.block import OUTSIDE, last_entered, own_interrupter
 from ..._blocks.current import check, current_token
@@ -44,12 +44,6 @@ def will_be_interrupted() -> bool:
     return interrupter is not None and interrupter.mode is ARMED and is_in_force()
 
 
-def refuse_if_stopped(*_: object) -> None:
-    """Raise the stop as a blocking call would, before anything is queued or sent."""
-    if calls := stoppable():
-        calls.check()
-
-
 def _before(step: Function, original: Function) -> Function:
     def method(connection: Any, *args: Any, **options: Any) -> Any:
         step(connection)
@@ -62,8 +56,9 @@ def _after_a_stop(repair: Function, original: Function) -> Function:
     def method(self: Any, *args: Any, **options: Any) -> Any:
         try:
             return original(self, *args, **options)
-        except Cancelled:
-            repair(self)
+        except BaseException:
+            if _is_stopping():
+                repair(self)
             raise
 
     async def async_method(self: Any, *args: Any, **options: Any) -> Any:
@@ -152,7 +147,7 @@ def _close(stream: Any) -> Any:
 
 
 def _retire(connection: Any) -> None:
-    connection._used_all_stream_ids = True  # for which httpcore does just that
+    connection._used_all_stream_ids = True  # httpcore's own reason to retire one
 
 
 def _retire_if_stopping(connection: Any) -> None:
@@ -168,6 +163,12 @@ def _keep_for_others(connection: Any) -> None:
 def _refuse_if_retired(package: str, connection: Any) -> None:
     if connection._used_all_stream_ids:
         raise sys.modules[package].ConnectionNotAvailable
+
+
+def _refuse_if_stopped(connection: Any) -> None:
+    """Headers that have been queued would go out with the next write of any thread."""
+    if calls := stoppable():
+        calls.check()
 
 
 class _StoppableLock:
@@ -296,7 +297,7 @@ def _patches(package: str, *others: Patch, oldest: str) -> list[Patch]:
         f"{new}.handle_request": partial(_after_a_stop, _keep_for_others),
         f"{async_new}.handle_async_request": partial(_after_a_stop, _keep_for_others),
         f"{http2}.__init__": partial(_with_stoppable_locks, locks),
-        f"{http2}.handle_request": partial(_before, refuse_if_stopped),
+        f"{http2}.handle_request": partial(_before, _refuse_if_stopped),
         f"{http2}._read_incoming_data": partial(_read, package),
         f"{http2}._write_outgoing_data": _write,
         f"{async_http2}.handle_async_request": partial(_after_a_stop, _retire),
@@ -327,5 +328,5 @@ PATCHES = [
     *_patches(
         "httpcore", Patch("httpcore:HTTP11Connection.has_expired", _has_expired), oldest="1.0.3"
     ),
-    *_patches("httpcore2", oldest="2.18"),
+    *_patches("httpcore2", oldest="2.18.0"),
 ]
