@@ -1,5 +1,7 @@
 """Randomly timed stops of real libraries under `patch_blocking`. It fails if any does harm."""
 
+import argparse
+import itertools
 import logging
 import sys
 import time
@@ -14,28 +16,32 @@ from tests.patching.libraries.uses import POOL, Ports, loopback_only
 STOPS = 10_000
 
 
-def main(names=SOAKED):
+def main(names=SOAKED, wanted=STOPS):
     table(
         f"Random stops, with {THREADS} threads on a pool of {POOL}",
-        *("library", "stops", "right answers", "faults", "time"),
+        *("library", "by", "stops", "right answers", "faults", "time"),
     )
     logging.getLogger("sqlalchemy.pool").setLevel(logging.CRITICAL)  # it logs a stopped reset
     harmed = []
     with loopback_only(), Ports() as ports, patch_blocking():
-        for name in names:
+        for name, by in itertools.product(names, ["deadline", "cancel"]):
             start = time.perf_counter()
             try:
-                faults = soak(name, ports, STOPS)
+                faults = soak(name, ports, wanted, by)
             except pytest.skip.Exception as reason:
-                row(name, f"skipped: {reason}", "", "", "")
+                row(name, by, f"skipped: {reason}", "", "", "")
                 continue
             stops, answers = faults.pop("stops", 0), faults.pop("answers", 0)
-            row(name, stops, answers, dict(faults) or "none", show(time.perf_counter() - start))
-            if faults or stops < STOPS:
-                harmed.append(name)
+            row(name, by, stops, answers, dict(faults) or "none", show(time.perf_counter() - start))
+            if faults or stops < wanted:
+                harmed.append(f"{name} by {by}")
     if harmed:
         sys.exit(f"failed: {', '.join(harmed)}")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or SOAKED)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("libraries", nargs="*", default=SOAKED)
+    parser.add_argument("--stops", type=int, default=STOPS, help="of each kind")
+    arguments = parser.parse_args()
+    main(arguments.libraries, arguments.stops)

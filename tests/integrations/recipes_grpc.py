@@ -7,8 +7,10 @@ import grpc
 import pytest
 
 from stopcard import CancellationSource, Cancelled, DeadlineBudget, current_token, observe, sleep
+from stopcard.patching import patch_blocking
 from tests.integrations.recipes import recipe
 
+patch_blocking()
 rpc = recipe("gRPC")
 events = queue.SimpleQueue()
 
@@ -33,7 +35,7 @@ def method(handler, limit):
 
 
 def call(name, request=b""):
-    return rpc.call(channel.unary_unary(f"/test/{name}"), request)
+    return channel.unary_unary(f"/test/{name}")(request)
 
 
 def next_event():

@@ -27,29 +27,46 @@ def module_running(*arguments, **options):
             process.kill()
 
 
+RETRIED = ["started", "retried for DeadlineExceeded", "started"]
+OUT_OF_TIME = {
+    "too_slow": ["started", "failed with DeadlineExceeded"],
+    "always_slow": [*RETRIED, "failed with DeadlineExceeded"],
+    "slow_at_first": [*RETRIED, "succeeded"],
+    "retries_itself": ["started", "retried for TimeoutError", "started", "succeeded"],
+}
+AT_SHUTDOWN = {
+    "endless": ["started", "waiting"],
+    "committed": ["started", "waiting", "failed with StoppedAfterCommit"],
+}
+
+
 @pytest.mark.parametrize("pool", ["prefork", "threads", "gevent"])
-def test_a_celery_task_fails_at_its_budget_and_is_requeued_on_shutdown(pool, monkeypatch):
+def test_celery_task_is_retried_at_its_budget_and_requeued_at_shutdown(pool, monkeypatch):
+    def events(name):
+        return store.lrange(name, 0, -1)
+
     celery = pytest.importorskip("celery")
     redis = pytest.importorskip("redis")
     if pool == "gevent":
         pytest.importorskip("gevent")
     worker = [
         *("celery", "--app", "tests.integrations.recipes_celery", "worker", "--pool", pool),
-        *("--concurrency", 1, "--without-mingle", "--without-gossip", "--without-heartbeat"),
+        *("--concurrency", 3, "--without-mingle", "--without-gossip", "--without-heartbeat"),
     ]
-    with redis_server() as port, redis.Redis("127.0.0.1", port) as store:
+    with redis_server() as port, redis.Redis("127.0.0.1", port, decode_responses=True) as store:
         monkeypatch.setenv("STOPCARD_TEST_BROKER", url := f"redis://127.0.0.1:{port}")
         with celery.Celery(broker=url, backend=url, set_as_current=False) as app:
-            for name in ("too_slow", "endless"):
+            for name in AT_SHUTDOWN | OUT_OF_TIME:
                 app.send_task(name, task_id=name)
             with module_running(*worker) as process:
-                error = eventually(lambda: app.backend.get_task_meta("too_slow")["result"])
-                assert isinstance(error, DeadlineExceeded)
-                eventually(lambda: store.get("begun"))
+                eventually(lambda: all("waiting" in events(name) for name in AT_SHUTDOWN))
+                eventually(lambda: all(len(events(k)) >= len(v) for k, v in OUT_OF_TIME.items()))
                 process.terminate()
                 assert process.wait(60) == 0
-            queued = [json.loads(each)["headers"]["id"] for each in store.lrange("celery", 0, -1)]
-            assert queued == ["endless"]
+            assert isinstance(app.backend.get_task_meta("too_slow")["result"], DeadlineExceeded)
+        for name, expected in (OUT_OF_TIME | AT_SHUTDOWN).items():
+            assert sorted(events(name)) == sorted(expected), name  # a retry may start at once
+        assert [json.loads(each)["headers"]["id"] for each in events("celery")] == ["endless"]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Loopback servers for protocols other than plain HTTP. Each can leave a client waiting."""
 
 import http.client
+import json
 import os
 import threading
 import xmlrpc.client
@@ -38,6 +39,24 @@ class XmlRpcServer(SlowServer):
         body = xmlrpc.client.dumps((numbered(*arguments),), methodresponse=True).encode()
         sock.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
         return True
+
+
+class ModelServer(SlowServer):
+    """OpenAI's chat API. `/chat` answers, `/first` streams one word and hangs, `/stall` hangs."""
+
+    def _answer(self, sock, path, query, body):
+        if path == "/stall":
+            return self._stall(sock)
+        word = {"role": "assistant", "content": "x"}
+        choice = {"index": 0, "message": word, "delta": word, "finish_reason": "stop"}
+        reply = {"id": "1", "created": 1, "model": "dummy", "object": "chat.completion"}
+        text, kind = json.dumps(reply | {"choices": [choice]}), "application/json"
+        if json.loads(body).get("stream"):
+            text, kind = f"data: {text}\n\n", "text/event-stream"
+        length = len(text) + (path == "/first")
+        head = f"HTTP/1.1 200 OK\r\nContent-Type: {kind}\r\nContent-Length: {length}\r\n\r\n"
+        sock.sendall((head + text).encode())
+        return path == "/chat" or self._stall(sock)
 
 
 class S3Server(SlowServer):

@@ -14,7 +14,7 @@ import urllib3
 from stopcard import CancellationSource, Cancelled, scope
 from tests.integrations.http_clients import moment
 from tests.integrations.slow_server import SlowServer, full_backlog, slow_resolver
-from tests.patching.libraries.uses import HTTP, POOL, USES
+from tests.patching.libraries.uses import HTTP, POOL, USES, urllib3_on_pyopenssl
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def _full_pool(name, ports):
 
 @contextmanager
 def _http(path, name, ports, *, tls=False, mute=False):
-    with SlowServer(tls=tls) as server, HTTP[name](server.url) as get:
+    with SlowServer(tls=tls) as server, (HTTP | _PYOPENSSL)[name](server.url) as get:
         server.mute = mute
         yield partial(get, path), lambda: (server.wait_for_stalls(), moment())
 
@@ -85,6 +85,10 @@ def _standard(call, name, ports):
 
 
 _CHILD = [sys.executable, "-c", "import time; time.sleep(600)"]
+_PYOPENSSL = {
+    "pyOpenSSL without a timeout": urllib3_on_pyopenssl,
+    "pyOpenSSL with a timeout": partial(urllib3_on_pyopenssl, timeout=600),
+}
 _SDKS = ["openai", "anthropic"]
 _POOLED = ["requests", "httpx", "httpx2", "redis", "pymongo", "SQLAlchemy with PyMySQL"]
 _PLACES = [
@@ -92,12 +96,13 @@ _PLACES = [
     ("get", partial(_standard, lambda: queue.Queue().get()), ["queue"]),
     ("run", partial(_standard, lambda: subprocess.run(_CHILD)), ["subprocess"]),
     ("no answer", _no_answer, USES),
-    ("no answer over TLS", partial(_http, "/stall", tls=True), HTTP),
-    ("a TLS handshake", partial(_http, "/ok", tls=True, mute=True), HTTP),
+    ("no answer over TLS", partial(_http, "/stall", tls=True), [*HTTP, "pyOpenSSL with a timeout"]),
+    ("a TLS handshake", partial(_http, "/ok", tls=True, mute=True), HTTP | _PYOPENSSL),
     ("a blocked connect", _connect, HTTP),
     ("a slow lookup", _lookup, HTTP),
     ("a dripping body", partial(_http, "/body"), HTTP),
     ("a dripping body with no length", partial(_http, "/eof"), HTTP),
+    ("a dripping body over TLS", partial(_http, "/eof", tls=True), _PYOPENSSL),
     ("a full send buffer", _upload, ["requests"]),
     ("a streamed answer", partial(_http, "/answer"), _SDKS),
     ("Retry-After", partial(_http, "/busy/after=50"), _SDKS),

@@ -10,25 +10,29 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
-from stopcard import CancellationSource, Cancelled, scope
+from stopcard import CancellationSource, Cancelled, DeadlineExceeded, scope, time_limit
 from tests.integrations.slow_server import numbered
 from tests.patching.libraries.uses import POOL, USES, eventually
 
-SOAKED = ["requests", "httpx", "httpx2", "boto3", "redis", "pymongo"]
+SOAKED = ["requests", "httpx", "httpx2", "boto3", "gRPC unary", "gRPC streaming"]
+SOAKED += ["pymemcache", "redis", "pymongo"]
 SOAKED += [f"SQLAlchemy with {driver}" for driver in ("PyMySQL", "psycopg", "psycopg2")]
 THREADS = 3 * POOL
 
 
-def soak(name, ports, stops):
-    """Count the "stops" and the right "answers". Any other key of the result names a fault."""
+def soak(name, ports, stops, by):
+    """Count the "stops" and the right "answers". Any other key of the result names a fault.
+
+    The stops are `by` "deadline", "cancel" or "both".
+    """
     with USES[name](ports) as use:  # what is started once, such as a server, is no leak
-        _stop_at_random(use, 1)
+        _stop_at_random(use, 1, by)
     gc.collect()
     descriptors, threads = _descriptors(), _threads()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", ResourceWarning)
         with USES[name](ports) as use:
-            counts = _stop_at_random(use, stops)
+            counts = _stop_at_random(use, stops, by)
             counts["wrong answers afterwards"] = sum(
                 use.ask(number) != numbered(number) for number in range(THREADS)
             )
@@ -53,21 +57,30 @@ def _threads():
     return {each for each in threading.enumerate() if not each.name.startswith("stopcard")}
 
 
-def _stop_at_random(use, stops):
-    """Most stops are a call's own deadline. The rest are one cancel for all that are under way."""
+def _stop_at_random(use, stops, by):
+    """A deadline is a call's own time limit.
+
+    A cancel is its own source's timeout, or one for all the calls that are under way.
+    """
     numbers, lock, counts = itertools.count(), threading.Lock(), Counter()
     everyone = CancellationSource()
     scale = 0.005  # follows the calls' speed, so that about half of them are stopped
 
     def call(limit, number):
-        outcome = "too early"
-        with suppress(Cancelled), scope(CancellationSource(everyone.token, timeout=limit).token):
-            outcome = "stops"
-            try:
-                outcome = "answers" if use.ask(number) == numbered(number) else "wrong answers"
-            except Exception as error:
-                outcome = f"{type(error).__name__}: {error}"[:200]
-        return outcome
+        token = everyone.token
+        if by == "cancel" or (by == "both" and number % 2):
+            token, limit = CancellationSource(token, timeout=limit).token, None
+        began, answer = False, None
+        try:
+            with scope(token), time_limit(limit):
+                began = True
+                answer = use.ask(number)
+        except (Cancelled, DeadlineExceeded):
+            if answer is None:
+                return "stops" if began else "too early"
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"[:200]
+        return "answers" if answer == numbered(number) else "wrong answers"
 
     def work(seed):
         nonlocal scale
@@ -88,8 +101,9 @@ def _stop_at_random(use, stops):
         jobs = [threads.submit(work, seed) for seed in range(THREADS)]
         chance = random.Random(0)
         while wait(jobs, timeout=chance.uniform(0, 8 * scale)).not_done:
-            last, everyone = everyone, CancellationSource()
-            last.cancel()
+            if by != "deadline":
+                last, everyone = everyone, CancellationSource()
+                last.cancel()
     for job in jobs:
         job.result()
     del counts["too early"]

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from stopcard import CancellationSource, Cancelled, DeadlineBudget, DeadlineExceeded, scope
-from tests.integrations.http_clients import moment, stopped
+from tests.integrations.http_clients import moment
+from tests.patching.libraries.stops import each_stop, stopped
 from tests.patching.libraries.uses import (
     LOCK_A_ROW,
     eventually,
@@ -59,8 +60,9 @@ def test_redis_lock_is_released_however_a_late_block_ends(cache, clock, end, out
     assert not cache.exists("job")
 
 
-def test_redis_lock_is_released_when_the_stop_broke_its_connection(cache):
-    with stopped(moment), cache.lock("job"):
+@each_stop
+def test_redis_lock_is_released_when_the_stop_broke_its_connection(cache, by):
+    with stopped(moment, by), cache.lock("job"):
         cache.blpop(["empty"])
     assert not cache.exists("job")
 
@@ -169,9 +171,10 @@ def slow_transaction(request, ports, orders):
     assert eventually(lambda: not orders())
 
 
-def test_outcome_is_the_stop_when_the_rollback_fails_for_it(slow_transaction):
+@each_stop
+def test_outcome_is_the_stop_when_the_rollback_fails_for_it(slow_transaction, by):
     transact, until_stuck = slow_transaction
-    with stopped(until_stuck):
+    with stopped(until_stuck, by):
         transact()
 
 

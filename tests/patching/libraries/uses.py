@@ -1,22 +1,33 @@
 """Each library as its users call it, against a server on loopback, behind one face.
 
-None of this code knows of stopcard. The tests, the manual's table and the benchmarks all use it.
+But for one `guard`, none of this code knows of stopcard. The tests, the manual's table and the
+benchmarks all use it.
 """
 
+import asyncio
+import http.client
 import os
 import smtplib
+import subprocess
+import sys
 import threading
 import time
 import urllib.request
+import xmlrpc.client
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest import mock
 
 import pytest
 import requests
+import urllib3
 
+from stopcard import guard
 from tests import postgres
 from tests.integrations.slow_server import (
     PATIENCE,
@@ -26,10 +37,18 @@ from tests.integrations.slow_server import (
     numbered,
 )
 from tests.patching.libraries import database_servers
+from tests.patching.libraries.servers import (
+    GrpcServer,
+    MemcachedServer,
+    ModelServer,
+    S3Server,
+    XmlRpcServer,
+)
 from tests.patching.sql import orms
 from tests.systems import WINE
 
 POOL = 2
+OWN_TIMEOUT = 0.05
 _BACKEND = "SELECT pg_backend_pid()"
 
 
@@ -39,12 +58,16 @@ class Use:
     """A call that the server does not answer."""
     hanging: Callable[[], int]
     """How many of those the server is at work on."""
+    sent: Callable[[], int]
+    """A count that each of those adds to as it reaches the server."""
     connection: Callable[[], object]
-    """Makes a quick call, and returns what tells its connection from any other."""
+    """Makes a quick call, and returns what tells its connection from any other, if it has one."""
     ask: Callable[[int], str] | None = None
     """A call whose answer is `numbered(number)`."""
     slots: int | None = POOL
     """How many calls its pool lets run at once."""
+    time_out: Callable[[], object] | None = None
+    """Connects again, and hangs until the library's own timeout."""
 
     def wait_for_hangs(self, count=1):
         assert eventually(lambda: self.hanging() >= count)
@@ -73,7 +96,7 @@ class Ports(ExitStack):
 @contextmanager
 def loopback_only():
     """An environment with no proxy, and no credentials or settings for an SDK to find."""
-    prefixes = ("AWS_", "OPENAI_", "ANTHROPIC_", "OTEL_")
+    prefixes = ("AWS_", "OPENAI_", "ANTHROPIC_", "OTEL_", "LANGCHAIN_", "LANGSMITH_", "LOGFIRE_")
     kept = {
         name: value
         for name, value in os.environ.items()
@@ -179,19 +202,185 @@ HTTP = {
 
 
 @contextmanager
-def _over_http(name, ports):
+def _kept_connection(url):
+    def get(path, timeout=None):
+        if timeout is not None:
+            kept.close()
+            kept.timeout = timeout
+        kept.request("GET", path)
+        with kept.getresponse() as response:
+            return response.read().decode()
+
+    with closing(http.client.HTTPConnection(url.removeprefix("http://"))) as kept:
+        yield get
+
+
+@contextmanager
+def _retried(decorate, url):
+    with _requests(url) as get:
+        yield decorate()(get)
+
+
+def _tenacity():
+    tenacity = pytest.importorskip("tenacity")
+    return tenacity.retry(wait=tenacity.wait_fixed(0.01))
+
+
+def _backoff():
+    backoff = pytest.importorskip("backoff")
+    return backoff.on_exception(backoff.constant, Exception, interval=0.01, jitter=None)
+
+
+@contextmanager
+def urllib3_on_pyopenssl(url, timeout=None):
+    pytest.importorskip("OpenSSL")
+    from urllib3.contrib import pyopenssl
+
+    with ExitStack() as stack:
+        pyopenssl.inject_into_urllib3()
+        stack.callback(pyopenssl.extract_from_urllib3)
+        trusted = stack.enter_context(authority().cert_pem.tempfile())
+        pools = urllib3.PoolManager(ca_certs=trusted, maxsize=POOL, block=True, timeout=timeout)
+        stack.enter_context(pools)
+        yield lambda path: pools.request("GET", url + path).data.decode()
+
+
+@contextmanager
+def _over_http(client, ports, *, tls=False, slots=POOL):
     def connection():
         get("/numbered/n=0")
         return server.accepted
 
-    with loopback_only(), SlowServer() as server, HTTP[name](server.url) as get:
+    with loopback_only(), SlowServer(tls) as server, client(server.url) as get:
         yield Use(
             hang=partial(get, "/stall"),
             hanging=lambda: server.stalled,
+            sent=lambda: len(server.requests),
             connection=connection,
             ask=lambda number: get(f"/numbered/n={number}"),
-            slots=None if name in ("urllib", "boto3") else POOL,
+            slots=slots,
+            time_out=partial(get, "/stall", OWN_TIMEOUT) if client is _kept_connection else None,
         )
+
+
+def _use_server(server, hang, quick, **rest):
+    """For a `SlowServer` of any protocol."""
+
+    def connection():
+        quick()
+        return server.accepted
+
+    return Use(hang, lambda: server.stalled, lambda: len(server.requests), connection, **rest)
+
+
+@contextmanager
+def _xmlrpc(ports):
+    with XmlRpcServer() as server, xmlrpc.client.ServerProxy(server.url) as proxy:
+        yield _use_server(server, proxy.stall, partial(proxy.numbered, 0))
+
+
+@contextmanager
+def _pymemcache(ports):
+    pooled = pytest.importorskip("pymemcache").PooledClient
+
+    def ask(number):
+        return cache.get(str(number)).decode()
+
+    # Its pool fails in place of waiting, so it has a slot for each thread of a soak.
+    with MemcachedServer() as server, closing(pooled(server.address, max_pool_size=6)) as cache:
+        yield _use_server(server, partial(cache.get, "stall"), partial(ask, 0), ask=ask, slots=None)
+
+
+@contextmanager
+def _s3_transfer(direction, ports):
+    def move(key):
+        if direction == "download":
+            s3.download_file("bucket", key, str(file))
+        else:
+            s3.upload_file(str(file), "bucket", key)
+
+    with S3Server() as server, s3_client(server.url) as s3, TemporaryDirectory() as folder:
+        (file := Path(folder, "file")).write_bytes(bytes(server.SIZE))
+        use = _use_server(server, partial(move, "stall"), partial(move, "key"))
+        yield replace(use, sent=lambda: len(server.steps) - server.steps.count("head"))
+
+
+@contextmanager
+def _grpc(kind, ports):
+    with GrpcServer() as server:
+        call = partial(server.call, kind)
+        yield Use(
+            hang=partial(call, "stall"),
+            hanging=lambda: server.stalled,
+            sent=lambda: len(server.requests),
+            connection=partial(call, "peer"),
+            ask=call,
+            slots=None,
+        )
+
+
+@contextmanager
+def _pydantic_ai(ports):
+    def run(prompt):
+        model.client.base_url = f"{server.url}/{prompt}"
+        return agent.run_sync(prompt, model=model).output
+
+    agent = pytest.importorskip("pydantic_ai").Agent()
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    with loopback_only(), ModelServer() as server, asyncio.Runner() as runner:
+        loop = runner.get_loop()  # and so the current one, which `run_sync` takes
+        model = OpenAIChatModel("dummy", provider=OpenAIProvider(server.url, "dummy"))
+        try:
+            yield _use_server(server, partial(run, "stall"), partial(run, "chat"))
+        finally:
+            loop.run_until_complete(model.client.close())
+
+
+@contextmanager
+def langchain_streams(url):
+    """Gives a function for the stream of a chain whose model is at a path."""
+    chat = pytest.importorskip("langchain_openai").ChatOpenAI
+    from langchain_core.output_parsers import StrOutputParser
+
+    def stream(path):
+        model = chat(model="dummy", api_key="dummy", base_url=url + path, **clients)
+        return (model | StrOutputParser()).stream("hello")
+
+    openai = pytest.importorskip("openai")
+    with loopback_only(), openai.DefaultHttpxClient() as client:
+        clients = {"http_client": client, "http_async_client": openai.DefaultAsyncHttpxClient()}
+        yield stream
+
+
+@contextmanager
+def _langchain(ports):
+    def read(path):
+        return list(guard(stream(path), idle=7200))
+
+    with ModelServer() as server, langchain_streams(server.url) as stream:
+        yield _use_server(server, partial(read, "/first"), partial(read, "/chat"))
+
+
+_ECHO = "import sys\nfor line in sys.stdin: line == 'stall\\n' or print(line, end='', flush=True)"
+
+
+@contextmanager
+def _childs_lines(ports):
+    stalls = []
+
+    def ask(line):
+        print(line, file=child.stdin, flush=True)
+        if line == "stall":
+            stalls.append(line)
+        for answer in child.stdout:
+            assert answer == line + "\n"
+            return child.pid
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", _ECHO], text=True, **pipes) as child:
+        yield Use(partial(ask, "stall"), stalls.__len__, stalls.__len__, partial(ask, "hello"))
 
 
 def redis_address(ports):
@@ -202,9 +391,17 @@ def redis_address(ports):
 @contextmanager
 def _redis(ports):
     redis = pytest.importorskip("redis")
-    address = redis_address(ports)
+    address, commands = redis_address(ports), Counter()
+
+    class Counting(redis.Connection):
+        """The server counts a blocked command only when it ends."""
+
+        def send_command(self, name, *args, **options):
+            commands[name] += 1
+            super().send_command(name, *args, **options)
+
     pool = redis.BlockingConnectionPool(
-        POOL, timeout=None, decode_responses=True, socket_timeout=None, **address
+        POOL, None, Counting, decode_responses=True, socket_timeout=None, **address
     )
     with redis.Redis.from_pool(pool) as client, redis.Redis(**address) as watcher:
 
@@ -216,16 +413,57 @@ def _redis(ports):
         yield Use(
             hang=lambda: client.blpop(["empty"]),
             hanging=lambda: watcher.info("clients")["blocked_clients"],
+            sent=lambda: commands["BLPOP"],
             connection=client.client_id,
             ask=ask,
         )
 
 
 @contextmanager
+def _redis_pubsub(ports):
+    redis, _ = pytest.importorskip("redis"), pytest.importorskip("hiredis")
+    address = redis_address(ports)
+
+    def next_message():
+        while (message := listener.get_message(timeout=600)) is None:
+            pass
+        return message
+
+    def hang():
+        listener.subscribe("quiet")
+        while True:
+            next_message()
+
+    def connection():
+        listener.ping()
+        while next_message()["type"] != "pong":
+            pass
+        return listener.connection._sock.getsockname()
+
+    with redis.Redis(**address) as client, client.pubsub() as listener:
+        listener.subscribe("another")
+        next_message()
+        yield Use(
+            hang=hang,
+            hanging=lambda: client.pubsub_numsub("quiet")[0][1],
+            sent=lambda: client.info("commandstats")["cmdstat_subscribe"]["calls"],
+            connection=connection,
+        )
+
+
+@contextmanager
 def _pymongo(ports):
     pymongo = pytest.importorskip("pymongo")
+    commands = Counter()
+
+    class Counting(pymongo.monitoring.CommandListener):
+        def started(self, event):
+            commands[event.command_name] += 1
+
+        succeeded = failed = lambda self, event: None
+
     connect = partial(pymongo.MongoClient, "127.0.0.1", ports.of("mongodb"), directConnection=True)
-    with connect(maxPoolSize=POOL) as client, connect() as watcher:
+    with connect(maxPoolSize=POOL, event_listeners=[Counting()]) as client, connect() as watcher:
         things = client.test.things
         things.replace_one({}, {}, upsert=True)
         slow = {"$where": "sleep(600000) || true"}
@@ -233,6 +471,7 @@ def _pymongo(ports):
         yield Use(
             hang=lambda: things.find_one(slow),
             hanging=lambda: len(watcher.admin.command({"currentOp": 1, **running})["inprog"]),
+            sent=lambda: commands["find"],
             connection=lambda: client.admin.command("hello")["connectionId"],
             ask=lambda number: things.find_one({}, {"x": {"$literal": numbered(number)}})["x"],
         )
@@ -265,11 +504,28 @@ def mysql_with_a_locked_row(ports):
         assert eventually(lambda: not count())
 
 
+def _mysql_lock_waits(ports):
+    with mysql_connection(ports) as watcher, watcher.cursor() as cursor:
+        cursor.execute("SHOW GLOBAL STATUS LIKE 'Innodb_row_lock_waits'")
+        return int(cursor.fetchone()[1])
+
+
 @contextmanager
 def _pymysql(ports):
+    def time_out():
+        connection.connect()
+        connection._read_timeout = OWN_TIMEOUT  # as `read_timeout=`, but not for the handshake
+        run(LOCK_A_ROW)
+
     with mysql_with_a_locked_row(ports) as hanging, mysql_connection(ports) as connection:
         run = partial(first_value, connection)
-        yield Use(partial(run, LOCK_A_ROW), hanging, partial(run, "SELECT connection_id()"))
+        yield Use(
+            hang=partial(run, LOCK_A_ROW),
+            hanging=hanging,
+            sent=partial(_mysql_lock_waits, ports),
+            connection=partial(run, "SELECT connection_id()"),
+            time_out=time_out,
+        )
 
 
 def mysql_engine(ports):
@@ -279,7 +535,7 @@ def mysql_engine(ports):
     )
 
 
-def _use_engine(engine, slow, hanging, which_connection):
+def _use_engine(engine, slow, hanging, sent, which_connection):
     def run(statement, *values):
         with engine.begin() as connection:
             return connection.exec_driver_sql(statement, values).scalar()
@@ -287,6 +543,7 @@ def _use_engine(engine, slow, hanging, which_connection):
     return Use(
         hang=partial(run, slow),
         hanging=hanging,
+        sent=sent,
         connection=partial(run, which_connection),
         ask=lambda number: run("SELECT %s", numbered(number)),
     )
@@ -296,8 +553,18 @@ def _use_engine(engine, slow, hanging, which_connection):
 def _sqlalchemy(ports):
     engine = mysql_engine(ports)
     with mysql_with_a_locked_row(ports) as hanging:
-        yield _use_engine(engine, LOCK_A_ROW, hanging, "SELECT connection_id()")
+        sent = partial(_mysql_lock_waits, ports)
+        yield _use_engine(engine, LOCK_A_ROW, hanging, sent, "SELECT connection_id()")
     engine.dispose()
+
+
+_COUNT_AND_SLEEP = "SELECT nextval('sent'), pg_sleep(3600)"
+
+
+def _sleeps_sent(server):
+    """A sequence does the counting, since no rollback takes its steps back."""
+    server.monitor.execute("CREATE SEQUENCE sent")
+    return partial(first_value, server.monitor, "SELECT last_value + is_called::int FROM sent")
 
 
 @contextmanager
@@ -307,7 +574,7 @@ def _engine_on_postgres(driver, ports):
         engine = pytest.importorskip("sqlalchemy").create_engine(
             f"postgresql+{driver}://", connect_args=server.options, pool_size=POOL, max_overflow=0
         )
-        yield _use_engine(engine, postgres.SLEEP, server.sleeping, _BACKEND)
+        yield _use_engine(engine, _COUNT_AND_SLEEP, server.sleeping, _sleeps_sent(server), _BACKEND)
         engine.dispose()
 
 
@@ -316,7 +583,8 @@ def _django(driver, ports):
     with postgres.own_server() as server:
         with closing(orms.Django(orms.Postgres(server, driver))) as django:
             run = partial(first_value, django.wrapper)
-            yield Use(partial(run, postgres.SLEEP), server.sleeping, partial(run, _BACKEND))
+            hang, connection = partial(run, _COUNT_AND_SLEEP), partial(run, _BACKEND)
+            yield Use(hang, server.sleeping, _sleeps_sent(server), connection)
 
 
 @contextmanager
@@ -324,15 +592,16 @@ def _psycopg(ports):
     with postgres.own_server() as server:
         with pytest.importorskip("psycopg").connect(**server.options, autocommit=True) as db:
             yield Use(
-                hang=partial(db.execute, postgres.SLEEP),
+                hang=partial(db.execute, _COUNT_AND_SLEEP),
                 hanging=server.sleeping,
+                sent=_sleeps_sent(server),
                 connection=lambda: db.execute(_BACKEND).fetchone(),
             )
 
 
 @contextmanager
 def _engine_on_sqlite(ports):
-    steps = [0]
+    steps, statements = [0], []
 
     def step():
         steps[0] += 1
@@ -340,6 +609,7 @@ def _engine_on_sqlite(ports):
     def hang():
         with engine.connect() as connection:
             connection.connection.create_function("step", 0, step)
+            connection.connection.set_trace_callback(statements.append)
             connection.exec_driver_sql(f"SELECT {orms.Sqlite.slow}")
 
     def hanging():
@@ -353,7 +623,7 @@ def _engine_on_sqlite(ports):
             return connection.connection.dbapi_connection
 
     engine = pytest.importorskip("sqlalchemy").create_engine("sqlite://")
-    yield Use(hang, hanging, connection)
+    yield Use(hang, hanging, lambda: sum("step" in each for each in statements), connection)
     engine.dispose()
 
 
@@ -365,6 +635,7 @@ class _SmtpServer(SlowServer):
         with sock.makefile("rb") as lines:
             for line in lines:
                 if line.upper().startswith(b"DATA"):
+                    self.requests.append(line)
                     sock.sendall(b"354 go on\r\n")
                     return self._stall(sock)
                 sock.sendall(b"250 ok\r\n")
@@ -372,13 +643,18 @@ class _SmtpServer(SlowServer):
 
 @contextmanager
 def _smtplib(ports):
+    def send():
+        smtp.sendmail("a@localhost", "b@localhost", "hello")
+
+    def time_out():
+        smtp.close()
+        smtp.connect("127.0.0.1", server.port)
+        smtp.sock.settimeout(OWN_TIMEOUT)  # as `timeout=`, but not for the greeting
+        send()
+
     with _SmtpServer() as server:
         with closing(smtplib.SMTP("127.0.0.1", server.port, "localhost")) as smtp:
-            yield Use(
-                hang=lambda: smtp.sendmail("a@localhost", "b@localhost", "hello"),
-                hanging=lambda: server.stalled,
-                connection=lambda: smtp.noop() and server.accepted,
-            )
+            yield _use_server(server, send, smtp.noop, time_out=time_out)
 
 
 @contextmanager
@@ -418,13 +694,31 @@ def _paramiko(ports):
         yield Use(
             hang=hang,
             hanging=lambda: sum(not channel.closed for channel in commands),
+            sent=commands.__len__,
             connection=lambda: ssh.exec_command("quick") and server.accepted,
         )
 
 
 USES = {
-    **{name: partial(_over_http, name) for name in HTTP},
+    **{
+        name: partial(_over_http, client, slots=None if name in ("urllib", "boto3") else POOL)
+        for name, client in HTTP.items()
+    },
+    "http.client": partial(_over_http, _kept_connection, slots=None),
+    "urllib3 on pyOpenSSL": partial(_over_http, urllib3_on_pyopenssl, tls=True),
+    "tenacity": partial(_over_http, partial(_retried, _tenacity)),
+    "backoff": partial(_over_http, partial(_retried, _backoff)),
+    "xmlrpc": _xmlrpc,
+    "boto3 download": partial(_s3_transfer, "download"),
+    "boto3 upload": partial(_s3_transfer, "upload"),
+    "gRPC unary": partial(_grpc, "unary_unary"),
+    "gRPC streaming": partial(_grpc, "stream_stream"),
+    "pydantic-ai": _pydantic_ai,
+    "LangChain": _langchain,
+    "subprocess": _childs_lines,
+    "pymemcache": _pymemcache,
     "redis": _redis,
+    "redis with hiredis": _redis_pubsub,
     "pymongo": _pymongo,
     "PyMySQL": _pymysql,
     "SQLAlchemy with PyMySQL": _sqlalchemy,
