@@ -23,25 +23,23 @@ from ._blocks.scope import scope
 from ._blocks.shield import shield
 from ._blocks.time_limit import time_limit
 from ._tokens.clock import Clock, SystemClock
+from ._tokens.durations import parse_duration
 from ._tokens.errors import DeadlineExceeded
-from ._tokens.parsing import parse_duration
 from ._tokens.registration import Registration
 from ._tokens.source import CancellationSource
 from ._tokens.token import NEVER, CancellationToken, Cancelled, Interrupted
 from ._waits.as_cancellation import as_cancellation
 from ._waits.guard import guard
-from ._waits.results import result_of, result_of_async
-from ._waits.sleep import sleep, sleep_async
+from ._waits.waiting import result_of, result_of_async, sleep, sleep_async
 from ._workflows.budget import DeadlineBudget
-from ._workflows.commands import Command, Invoker
+from ._workflows.commands import Command, Invoker, observe, observe_async
 from ._workflows.commit import commit
 from ._workflows.listeners import on_report
-from ._workflows.observe import observe, observe_async
 from ._workflows.overruns import on_overrun
 from ._workflows.records import StageRecord
 from ._workflows.report import StopKind, StopReport
 from ._workflows.side_by_side import all_of, all_of_async, first_of, first_of_async
-from ._workflows.side_by_side import threads as _threads
+from ._workflows.side_by_side.runners import at_thread_end as _at_thread_end
 from ._workflows.stage import stage
 
 __version__ = "0.3.0"
@@ -86,7 +84,7 @@ __all__ = [
     "time_limit",
 ]
 
-_threads.at_thread_end.append(_django_threads.close_connections)
+_at_thread_end.append(_django_threads.close_connections)
 
 for _name in __all__:  # for tracebacks, and so that a pickle does not depend on the layout inside
     if isinstance(_public := globals()[_name], type):

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import _thread
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from contextvars import ContextVar, Token, copy_context
 from enum import Enum, auto
+from functools import wraps
 from traceback import walk_stack
 from types import TracebackType
 from typing import Any
@@ -28,7 +30,6 @@ from .._tokens.lowlevel import (
     watch_targets,
 )
 from .._tokens.token import NEVER, CancellationToken, Cancelled, Interrupted
-from . import threads
 from .wrapped import as_stop
 
 
@@ -122,7 +123,7 @@ class Block:
             self.interrupter = interrupter
             if role.shields:
                 interrupter.shield()
-        self._undo: Any = _variable.set(self)
+        self._undo: Token[Block] | None = _variable.set(self)
 
     def leave(self, error: BaseException | None, now: int | None = None) -> BaseException | None:
         """End the block, set its `state`, and return what is leaving it.
@@ -134,7 +135,7 @@ class Block:
         if _variable.get() is not self or (self._stands_in and self._is_standing_in()):
             return self._leave_out_of_order(error)
         try:
-            _variable.reset(self._undo)
+            _variable.reset(self._undo)  # type: ignore[arg-type]
         except (TypeError, ValueError):  # left before, or not the context that it was entered in
             return self._leave_out_of_order(error)
         self._undo = None
@@ -190,7 +191,7 @@ class Block:
         return self._stands_in == _thread.get_ident()
 
     def real_block(self) -> Block:
-        """The block that this one has stood in for, as it would be by now."""
+        """Make the block that this one has stood in for, in the state it would have by now."""
         innermost = _variable.get()
         block = Block(BORROWED, self.token, self, self.boundary, (), self.interrupts)
         block.commit, block.interruption = self.commit, self.interruption
@@ -338,7 +339,7 @@ class Block:
 
 _mark_opening: Callable[[], object] | None = None
 _patched_everywhere = False
-_threads_inherit = threads.INHERIT_CONTEXT
+_threads_inherit = getattr(sys.flags, "thread_inherit_context", False)
 
 OUTSIDE = Block(BORROWED, NEVER, None, None)  # type: ignore[arg-type]
 """The block around all others. It is always open, and has no `outer`."""
@@ -346,7 +347,7 @@ OUTSIDE = Block(BORROWED, NEVER, None, None)  # type: ignore[arg-type]
 _variable = ContextVar("stopcard.block", default=OUTSIDE)
 
 last_entered = _variable.get
-"""As `current_block`, but it may be one that is `skipped`."""
+"""The block in the context variable, which unlike `current_block()` may be `skipped`."""
 
 
 def current_block() -> Block:
@@ -420,7 +421,19 @@ def blocking_is_patched() -> bool:
 
 
 def _keep_from_new_threads() -> None:
-    """Wrap `Thread.start`. The first block calls this, since an import patches nothing."""
+    """Have a new thread follow no block, in a Python whose threads inherit their starter's context.
+
+    There a pool's thread would keep the stop of the first job's submitter for ever. From inside a
+    thread, a context that it inherited cannot be told from one that it was handed, so the block is
+    taken out as the thread starts. The first block calls this, since an import patches nothing.
+    """
     global _threads_inherit
-    threads.keep_from_new_threads(_variable, OUTSIDE)
-    _threads_inherit = False
+    start, _threads_inherit = threading.Thread.start, False
+
+    @wraps(start)
+    def start_outside(thread: threading.Thread) -> None:
+        context = copy_context()
+        context.run(_variable.set, OUTSIDE)
+        context.run(start, thread)
+
+    threading.Thread.start = start_outside  # type: ignore[method-assign, assignment]

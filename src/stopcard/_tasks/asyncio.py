@@ -18,10 +18,11 @@ from .asyncio_cancels import (
     call_off_repeated_cancel,
     cancel_is_on_its_way,
     hidden_cancellation,
+    number_of,
     take_back_leaked_cancels,
+    take_task_number,
 )
 from .asyncio_deferral import defer_cancellation, has_lost_a_child
-from .asyncio_order import number_of, take_task_number
 from .awaits import holds_an_exception
 from .interrupter import ARMED, Interrupter
 from .loop import Loop

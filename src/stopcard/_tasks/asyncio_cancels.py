@@ -1,4 +1,4 @@
-"""Whose cancellation it is, where `Task.cancelling()` alone gives the wrong answer.
+"""What asyncio does not say in public: whose cancellation it is, and which task is older.
 
 These are the core's reads of asyncio's private state. They hold for CPython 3.11 to 3.15, and each
 has a default, since third-party tasks may lack the attribute.
@@ -10,6 +10,7 @@ from asyncio import CancelledError, Future, Task, TaskGroup
 from contextvars import Context
 from traceback import walk_tb
 from types import FrameType
+from typing import Any
 
 from .._tokens.errors import without_stops
 from .._tokens.token import CancellationToken
@@ -101,7 +102,7 @@ def _cancellation_before(error: BaseException) -> CancelledError | None:
 
 
 def take_back_leaked_cancels(task: Task[object], error: BaseException, idle: int) -> None:
-    """`idle` cancels were counted, with none on its way, when the block interrupted."""
+    """Uncancel for the groups that `error` has left, and for `idle` cancels that were handled."""
     if _is_ours(error) and _cancellation_before(error) is None:
         for _ in range(idle):  # the group's failure was handled earlier
             task.uncancel()
@@ -128,3 +129,39 @@ def cancel_is_on_its_way(task: Task[object]) -> bool:
             or getattr(waiter, "_cancel_requested", False)  # or to `gather`
         )
     )
+
+
+# Only the default names of tasks tell the order in which they were created.
+
+
+class _NoLoop:
+    """Lets a task be made, for the sake of its number, that never runs and is never missed."""
+
+    def get_debug(self) -> bool:
+        return False
+
+    def call_soon(self, *args: object, context: object = None) -> None:
+        pass
+
+    # A finalizer calls it, and would lose a Ctrl-C that struck in Python code.
+    call_exception_handler = staticmethod(bool)
+
+
+async def _nothing() -> None:
+    pass
+
+
+_NO_LOOP: Any = _NoLoop()
+_NOTHING = _nothing()
+_NOTHING.close()
+
+
+def take_task_number() -> int:
+    """A number that is higher than that of every task so far, and lower than any later one's."""
+    return number_of(Task(_NOTHING, loop=_NO_LOOP))
+
+
+def number_of(task: Task[Any] | None) -> int:
+    """The number in the default name of `task`, or 0 if it has been given another."""
+    prefix, _, digits = ("" if task is None else task.get_name()).partition("-")
+    return int(digits) if prefix == "Task" and digits.isdecimal() else 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from .._tokens.clock import TimerHandle
 from .._tokens.durations import SECOND
@@ -30,18 +30,24 @@ class Mode(Enum):
 ARMED, FIRED, QUIET, OFF = Mode
 
 
+class LoopWait(Protocol):
+    token: Node
+
+    def wake_in_loop(self) -> None: ...
+
+
 class Interrupter:
     """The part of a block that interrupts its task, from construction until `leave`.
 
-    Those of one task form a chain. When any is requested, the innermost one that is affected takes
-    the interrupt, and all that are requested by then have fired. Only `wake` and the methods for
-    commits may be called from another thread.
+    The interrupters of one task form a chain. When any is requested, the innermost one that is
+    affected takes the interrupt, and all that are requested by then have fired. Only `wake` and the
+    methods for commits may be called from another thread.
     """
 
     interrupts_once: ClassVar[bool]
 
-    # Most never change these.
-    wait: Any = None  # the stopcard wait that the task is in, if this is the innermost
+    # Most interrupters never change these.
+    wait: LoopWait | None = None  # the stopcard wait that the task is in, if this is the innermost
     # Set by the middleware. If it returns True, do not cancel the task until the next `deliver`.
     put_off: Callable[[Interrupter], bool] | None = None
     _inner: Interrupter | None = None
@@ -105,7 +111,7 @@ class Interrupter:
         """Keep the interrupters further out from reaching the task until this one is left."""
         self._shields = True
 
-    def note_wait(self, wait: object) -> None:
+    def note_wait(self, wait: LoopWait | None) -> None:
         self.wait = wait
 
     def turn_off(self) -> None:
@@ -207,7 +213,7 @@ class Interrupter:
             yield (each := each._outer)
 
     def _requested(self) -> list[Interrupter]:
-        """From this one outwards, those that can reach the task now and are requested."""
+        """From this interrupter outwards, each that is requested and can reach the task now."""
         found: list[Interrupter] = []
         each: Interrupter | None = self
         while each is not None:

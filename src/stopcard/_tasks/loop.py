@@ -56,7 +56,7 @@ class Loop:
     """As `current_task`, but quicker, for a caller that knows this loop to be the running one."""
 
     def current_task(self) -> Any:
-        """Its own object for the calling task. None in a callback, or outside this loop."""
+        """The framework's object for the calling task. None in a callback, or outside this loop."""
         raise NotImplementedError
 
     @staticmethod
@@ -68,7 +68,7 @@ class Loop:
         return 0
 
     def call_soon(self, callback: Callable[[], object]) -> None:
-        """It does nothing once the event loop has shut down."""
+        """Run `callback` on the event loop, unless that has shut down."""
         raise NotImplementedError
 
     def call_later(self, ns: int, callback: Callable[[], object]) -> TimerHandle:

@@ -14,7 +14,7 @@ from .loop import Loop
 
 
 def _in_task_slowly() -> bool:
-    """Before 0.29 the only way to ask is to fail."""
+    """Before trio 0.29, the only way to ask whether a task is running is to fail."""
     try:
         trio.lowlevel.current_task()
     except RuntimeError:

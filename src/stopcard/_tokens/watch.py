@@ -14,11 +14,18 @@ A token is linked into its parents, and its deadline has a timer, only while it 
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+import os
+from collections import deque
+from contextlib import suppress
+from typing import Any, Protocol, TypeVar
+from weakref import ref
 
 from .clock import SYSTEM, TimerHandle
+from .durations import MILLISECOND
 from .node import Node
 from .registration import Registration, run_callbacks
+
+T = TypeVar("T")
 
 
 class Waker(Protocol):
@@ -193,7 +200,7 @@ def _retime(token: Node) -> None:
             return
 
 
-def _discard(items: list[Any], item: object) -> None:
+def _discard(items: list[T], item: T) -> None:
     try:  # noqa: SIM105
         items.remove(item)
     except ValueError:
@@ -259,3 +266,53 @@ def _run_apart(registrations: list[Registration]) -> None:
         SYSTEM.call_at(0, lambda batch=batch: run_callbacks(batch))  # type: ignore[misc]
     if batches:
         run_callbacks(batches[0])
+
+
+# To watch a token links it to its ancestors and starts their timers, which costs more than a quick
+# call does. Most blocks end within moments. So young watchers share one timer, and only those that
+# are still alive when it rings begin to watch.
+
+_YOUTH = 4 * MILLISECOND  # and so the most by which a cancel can reach such a watcher late
+
+
+class YoungWatcher(Protocol):
+    def begin_watching(self) -> None:
+        """Watch the token, and then read it. It may be called from another thread."""
+
+
+_young: deque[ref[YoungWatcher]] = deque()
+_timer_is_set = False
+
+
+def watch_soon(token: Node, watcher: YoungWatcher) -> None:
+    """Have `watcher` begin before the deadline of `token`, unless it has been freed by then."""
+    global _timer_is_set
+    # Without a deadline, watching needs no timer thread, so this must not start one.
+    if token._clock is not SYSTEM or (token._time_left() or 0) <= _YOUTH:
+        watcher.begin_watching()
+        return
+    _young.append(ref(watcher))
+    if not _timer_is_set:
+        try:
+            _timer_is_set = True
+            SYSTEM.call_at(SYSTEM.now_ns() + _YOUTH, _begin_all)
+        except BaseException:  # Ctrl-C
+            _forget_timer()
+            raise
+
+
+def _begin_all() -> None:
+    _forget_timer()
+    with suppress(IndexError):  # the next timer's thread has taken the rest
+        for _ in range(len(_young)):  # whoever comes later sets a timer anew
+            if (watcher := _young.popleft()()) is not None:
+                watcher.begin_watching()
+
+
+def _forget_timer() -> None:
+    global _timer_is_set
+    _timer_is_set = False
+
+
+if hasattr(os, "register_at_fork"):  # the timer may have been on its way to a runner
+    os.register_at_fork(after_in_child=_forget_timer)

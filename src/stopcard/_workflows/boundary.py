@@ -30,7 +30,7 @@ from .._tokens.lowlevel import (
 from .._tokens.token import NEVER, CancellationToken, Cancelled, require_token
 from .delay import Delay, Parents, Tokens
 from .listeners import begin_tracing, call_each, listeners, tracers
-from .records import Entry
+from .records import Entry, Outcome
 from .report import SUCCESS, StopKind, StopReport
 from .where import Place, stop_in, where_stopped
 
@@ -148,7 +148,7 @@ class Boundary:
         return False
 
     def _enter_elsewhere(self, around: CancellationToken) -> Tokens:
-        """Follow the block of the entry too. Return the token of that of the construction."""
+        """Follow the block that it is entered in too. Return the token that it was made under."""
         token, made_in = self._token, self._around
         if around is not token and around is not NEVER:
             if descends_from(around, token):
@@ -226,7 +226,7 @@ class Boundary:
             call_each(listeners.copy().values(), self._get_report(value))
 
     def _get_report(self, value: object) -> StopReport[Any]:
-        """For a boundary that has ended."""
+        """The report of a boundary that has ended, with `value` if it is made only now."""
         if (report := self._report) is None:
             report = self._report = self._new_report(self._ended, SUCCESS, value)  # type: ignore[arg-type]
         return report
@@ -300,7 +300,7 @@ class Boundary:
         vars(self).setdefault("_commits", []).append(entry)  # in one step, for other threads
 
     def _delay(self, stage: Block | None) -> Delay:
-        """That of one of its stages or, given None, its own."""
+        """The delay of one of its stages or, given None, of the boundary itself."""
         delays: dict[CancellationToken, Delay] = vars(self).setdefault("_delays", {})
         if stage is not None:
             return delays.setdefault(stage.token, Delay(stage.token, lambda: stage.state is OPEN))
@@ -323,3 +323,20 @@ class Boundary:
     def _parents(self) -> Parents:
         callers = () if self._caller is NEVER else (self._caller,)
         return Parents(callers, () if self._deadline is NEVER else (self._deadline,), self._around)
+
+
+# For tracers, which are handed a boundary or an `Entry`.
+
+
+def name_of(subject: Boundary | Entry) -> str | None:
+    return subject._name
+
+
+def outcome_on_record(entry: Entry) -> Outcome:
+    return entry._outcome
+
+
+def final_report(boundary: Boundary) -> StopReport[object]:
+    """The report of a boundary that has ended. That of a success may lack its value."""
+    report = boundary._report
+    return boundary._new_report(boundary._ended or 0, SUCCESS, None) if report is None else report

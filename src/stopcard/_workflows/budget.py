@@ -13,9 +13,8 @@ from .._tokens.durations import SECOND, Duration, positive_ns, show, to_ns
 from .._tokens.token import CancellationToken
 from .boundary import Boundary
 from .commit import Commit
-from .report import SUCCESS, StopReport
+from .report import SUCCESS, StopReport, draw
 from .stage import OptionalStage, RequiredStage, Stage
-from .timeline import draw
 
 T = TypeVar("T")
 

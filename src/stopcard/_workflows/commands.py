@@ -1,4 +1,4 @@
-"""Named operations, and which timeout each one gets."""
+"""A boundary around one call: `observe`, and named commands with the timeout that each gets."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Generic, Literal, NamedTuple, TypeVar
@@ -6,17 +6,48 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 from .._tokens import log
 from .._tokens.arguments import require_callable, require_name
 from .._tokens.clock import Clock, require_clock
-from .._tokens.durations import SECOND, Duration, positive_ns, to_ns
-from .._tokens.parsing import parse_duration
+from .._tokens.durations import SECOND, Duration, parse_duration, positive_ns, to_ns
 from .._tokens.token import CancellationToken
 from .boundary import Boundary
 from .report import StopReport
 
-Origin = Literal["invocation", "configured", "constructor", "default"]
 T = TypeVar("T")
+Origin = Literal["invocation", "configured", "constructor", "default"]
 T_co = TypeVar("T_co", covariant=True)
 
 _REMEMBERED_WARNINGS = 1024
+
+
+def observe(
+    operation: Callable[[CancellationToken], T],
+    *,
+    caller: CancellationToken | None = None,
+    deadline: CancellationToken | None = None,
+    name: str | None = None,
+) -> StopReport[T]:
+    """Run `operation(token)` under `caller`, `deadline` and the current token, and report on it.
+
+    It checks before and after, so a late result is not a success. Only a `Cancelled` that came
+    through `token` becomes a report. Anything else is raised unchanged, and so is a stop that
+    belongs to a scope further out. Raises `TypeError` for an async operation.
+    """
+    require_callable(operation, "operation")
+    boundary = Boundary(None, caller, deadline, None, name, interrupt=True)
+    return boundary._run(operation, boundary._token, boundary._started)
+
+
+async def observe_async(
+    operation: Callable[[CancellationToken], Awaitable[T]],
+    *,
+    caller: CancellationToken | None = None,
+    deadline: CancellationToken | None = None,
+    name: str | None = None,
+    interrupt: bool = True,
+) -> StopReport[T]:
+    """Like `observe`, for an async operation. With `interrupt=False`, only its checks stop it."""
+    require_callable(operation, "operation")
+    boundary = Boundary(None, caller, deadline, None, name, interrupt)
+    return await boundary._run_async(operation, boundary._token, boundary._started)
 
 
 class Timeout(NamedTuple):

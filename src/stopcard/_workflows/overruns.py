@@ -17,7 +17,7 @@ from .._tokens.clock import TimerHandle
 from .._tokens.durations import Duration, to_ns
 from .._tokens.lowlevel import overrun_ns
 from .._tokens.registration import Registration
-from .._tokens.young import watch_soon
+from .._tokens.watch import watch_soon
 from .boundary import Boundary
 from .listeners import Tracer, add_to, call_each, tracers
 from .where import places, summarize

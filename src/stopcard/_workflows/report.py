@@ -1,9 +1,12 @@
-"""`StopReport`: what a boundary observed."""
+"""`StopReport`: what a boundary observed, and its drawing as a timeline."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
+from heapq import nlargest
 from traceback import FrameSummary, StackSummary
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar, cast
+from unicodedata import combining, east_asian_width
 
 from .._blocks.current import current_token
 from .._blocks.time_limit import explain_overrun
@@ -11,9 +14,8 @@ from .._tokens.durations import SECOND, Duration, show, to_ns
 from .._tokens.errors import expiry
 from .._tokens.lowlevel import raise_stop
 from .._tokens.token import CancellationToken, Cancelled, portable, requested_token
-from .records import Entry, StageRecord
-from .timeline import draw, explain_commits
-from .where import Place, summarize
+from .records import Entry, StageRecord, explain_commit
+from .where import Place, summarize, users_frame
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -74,8 +76,8 @@ class StopReport(Generic[T_co]):
         self._value, self._reason, self._name = value, reason, name
         self._elapsed, self._limit, self._overrun = elapsed, limit, overrun
         # Entries become records when they are first read, which for most reports is never.
-        self._stages: tuple[Any, ...] = tuple(stages)
-        self._commits: tuple[Any, ...] = tuple(commits)
+        self._stages: tuple[StageRecord | Entry, ...] = tuple(stages)
+        self._commits: tuple[StageRecord | Entry, ...] = tuple(commits)
         self._where, self._caller = tuple(where), caller
 
     @property
@@ -181,10 +183,10 @@ class StopReport(Generic[T_co]):
             raise
         raise expiry(self._explain_expiry(), self._name, self._limit)
 
-    def _records(self, rows: tuple[Any, ...]) -> tuple[StageRecord, ...]:
+    def _records(self, rows: tuple[StageRecord | Entry, ...]) -> tuple[StageRecord, ...]:
         if not rows or not isinstance(rows[0], Entry):
-            return rows
-        return tuple(each._record(self._elapsed) for each in rows)
+            return cast(tuple[StageRecord, ...], rows)
+        return tuple(each._record(self._elapsed) for each in cast(tuple[Entry, ...], rows))
 
     def _explain_expiry(self) -> str:
         subject = "the budget" if self._limit is not None else "the operation"
@@ -240,3 +242,115 @@ def _stop_kind(kind: StopKind | str, value: object) -> StopKind:
     if kind is not SUCCESS and value is not None:
         raise ValueError(f"value must be None in a {kind} report, not {value!r}")
     return kind
+
+
+# The timeline.
+
+_BAR = 30  # columns
+_NAME = 24
+_KEPT = 4  # of too many stages: the first, last, slowest and unfinished ones, this many of each
+_ALL_UP_TO = 24
+
+
+def draw(report: StopReport[object], state: str) -> str:
+    """The timeline, in ASCII for any terminal or log. `state` is what to call the outcome."""
+    title = f"{state} after {show(report.elapsed)}"
+    if report.name is not None:
+        title = f"{_printable(report.name)}: {title}"
+    if report.limit is not None:
+        title += f" of {show(report.limit)}"
+    if report.reason is not None:
+        title += f" ({_printable(str(report.reason))})"
+    lines = [title]
+    if stages := report.stages:
+        lines += _table(stages, max(report.limit or 0, report.elapsed))
+    if not report:
+        lines += [f"  {each}" for each in explain_commits(report.commits)]
+    if frame := users_frame(report.where):
+        lines.append(_printable(f"  stopped at {frame.filename}:{frame.lineno} in {frame.name}"))
+    return "\n".join(lines)
+
+
+def explain_commits(commits: Sequence[StageRecord]) -> list[str]:
+    """A phrase for each or, if there are too many, for the telling ones."""
+    return [_commit(group) for group in _groups(commits)]
+
+
+def _commit(group: Sequence[StageRecord]) -> str:
+    if len(group) > 1:
+        return f"{len(group):,} more commits had begun"
+    return _printable(explain_commit(group[0].name, group[0].outcome))
+
+
+def _table(stages: Sequence[StageRecord], span: float) -> Iterator[str]:
+    span = max(span, *(stage.started + stage.elapsed for stage in stages))
+    rows = [("stage", " # spent  . unused", "given", "spent", "outcome")]
+    rows += [_row(group, span or 1) for group in _groups(stages)]
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    for name, bar, given, spent, outcome in rows:
+        padding = " " * (widths[0] - _width(name))
+        times = f"{given:>{widths[2]}}  {spent:>{widths[3]}}"
+        yield f"  {name}{padding}  {bar:<{widths[1]}}  {times}  {outcome}"
+
+
+def _groups(stages: Sequence[StageRecord]) -> Iterator[Sequence[StageRecord]]:
+    """The stages one by one or, if there are too many, the telling ones and the runs between."""
+    every = range(len(stages))
+    kept = set(every[:_ALL_UP_TO])
+    if len(stages) > _ALL_UP_TO:
+        unfinished = [index for index in every if stages[index].outcome != "completed"]
+        # Side by side, the one that failed may stand among thousands that it has stopped.
+        first_of_its_kind = {stages[index].outcome: index for index in reversed(unfinished)}
+        slowest = nlargest(_KEPT, every, key=lambda index: stages[index].elapsed)
+        kept = {*every[:_KEPT], *every[-_KEPT:], *slowest, *unfinished[:_KEPT]}
+        kept.update(first_of_its_kind.values())
+    start = 0
+    for index in sorted(kept):
+        if start < index:
+            yield stages[start:index]
+        yield stages[index : index + 1]
+        start = index + 1
+
+
+def _row(group: Sequence[StageRecord], span: float) -> tuple[str, str, str, str, str]:
+    first = group[0]
+    end = max(stage.started + stage.elapsed for stage in group)
+    spent = show(_time_covered(group))
+    if len(group) > 1:
+        counts = Counter(stage.outcome for stage in group)
+        outcome = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.most_common())
+        outcome = first.outcome if len(counts) == 1 else outcome
+        return f"({len(group):,} more)", _bar(first.started, end, end, span), "", spent, outcome
+    name = _printable(first.name)
+    if len(name) > _NAME:
+        name = name[: _NAME - 3] + "..."
+    if first.given is None:
+        given, due = "no limit", span
+    else:
+        given, due = show(first.given), first.started + first.given
+    return name, _bar(first.started, end, due, span), given, spent, first.outcome
+
+
+def _time_covered(group: Sequence[StageRecord]) -> float:
+    """For how long any of them was running, so that stages side by side count once."""
+    covered, reached = 0.0, float("-inf")
+    for start, elapsed in sorted((stage.started, stage.elapsed) for stage in group):
+        covered += max(0, elapsed - max(0, reached - start))
+        reached = max(reached, start + elapsed)
+    return covered
+
+
+def _bar(start: float, end: float, due: float, span: float) -> str:
+    left, right, limit = (round(min(time / span, 1) * _BAR) for time in (start, end, due))
+    left = min(left, _BAR - 1)
+    right = max(right, left + 1)  # even the shortest stage shows
+    return "|" + (" " * left + "#" * (right - left)).ljust(limit, ".").ljust(_BAR) + "|"
+
+
+def _printable(text: str) -> str:
+    """`text` with line breaks and terminal escapes spelled out, so that it stays on its row."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def _width(text: str) -> int:
+    return sum(0 if combining(each) else 1 + (east_asian_width(each) in "WF") for each in text)

@@ -26,6 +26,7 @@ from .._tokens.errors import DeadlineExceeded, expiry
 from .._tokens.lowlevel import CHECKPOINT, child_clock, ns_left, raise_stop
 from .._tokens.token import NEVER, CancellationToken, Cancelled, Interrupted, joined
 from .boundary import Boundary
+from .delay import Tokens
 from .listeners import begin_tracing, call_each, tracers
 from .records import Entry, outcome_of
 
@@ -39,9 +40,9 @@ class RequiredStage(Protocol):
     """A block or a decorator, which raises `DeadlineExceeded` if its share runs out."""
 
     def __enter__(self) -> CancellationToken: ...
-    def __exit__(self, *exc_info: Any) -> None: ...
+    def __exit__(self, *exc_info: object) -> None: ...
     async def __aenter__(self) -> CancellationToken: ...
-    async def __aexit__(self, *exc_info: Any) -> None: ...
+    async def __aexit__(self, *exc_info: object) -> None: ...
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]: ...
 
 
@@ -49,9 +50,9 @@ class OptionalStage(Protocol):
     """A block that is left early if its share runs out. A decorated function then returns None."""
 
     def __enter__(self) -> CancellationToken: ...
-    def __exit__(self, *exc_info: Any) -> bool: ...
+    def __exit__(self, *exc_info: object) -> bool: ...
     async def __aenter__(self) -> CancellationToken: ...
-    async def __aexit__(self, *exc_info: Any) -> bool: ...
+    async def __aexit__(self, *exc_info: object) -> bool: ...
     @overload
     def __call__(
         self, function: Callable[P, Coroutine[Any, Any, T]]
@@ -101,6 +102,7 @@ class Stage(Entry, AsyncWith):
         if self._stood_in is not None:
             raise RuntimeError(f"{self._title()} was entered before: call stage() for each block")
         self._stood_in = False
+        kept: Tokens
         outer = last_entered()
         boundary = self._boundary or outer.boundary
         if at_home := boundary is not None and outer is boundary._block and not outer.skipped:
@@ -153,10 +155,10 @@ class Stage(Entry, AsyncWith):
                 call_each(self._tracing)
                 self._tracing = None
 
-    def _find_place(self, outer: Block) -> tuple[CancellationToken, Boundary | None, Any]:
+    def _find_place(self, outer: Block) -> tuple[CancellationToken, Boundary | None, Tokens]:
         """The base token, the boundary that it follows, and what it follows besides `outer`."""
         base, follows, budget = outer.token, outer.boundary, self._boundary
-        kept: tuple[CancellationToken, ...] = ()
+        kept: Tokens = ()
         if budget is None:
             self._boundary = budget = innermost_boundary(outer)
         elif budget is not follows or budget._ended is not None:
@@ -225,7 +227,7 @@ def reserve_ns(reserve: Duration) -> int:
 
 
 def innermost_boundary(block: Block) -> Boundary | None:
-    """The innermost that is running. One that has ended hides the rest from beyond a shield."""
+    """The innermost running boundary. Beyond a shield, one that has ended hides the rest."""
     shielded = False
     while block is not OUTSIDE:
         boundary: Boundary | None = block.boundary

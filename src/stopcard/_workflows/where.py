@@ -41,7 +41,7 @@ def where_stopped(error: BaseException) -> list[Place]:
 
 
 def _earlier(error: BaseException) -> BaseException | None:
-    """What stood for the same stop further in."""
+    """The error that stood for the same stop as `error`, further in."""
     if isinstance(error, BaseExceptionGroup):
         return error.exceptions[0]
     if not isinstance(error, Cancelled | DeadlineExceeded):
@@ -62,7 +62,7 @@ def _holds(group: BaseExceptionGroup[BaseException], error: BaseException) -> bo
 
 
 def places(frames: Iterable[tuple[FrameType, int]]) -> list[Place]:
-    """Without stopcard's own frames."""
+    """The place of each of `frames` that is not stopcard's own."""
     return [
         (frame.f_code.co_filename, line, frame.f_code.co_name)
         for frame, line in frames

@@ -10,8 +10,8 @@ from opentelemetry.trace import Span, StatusCode
 
 from stopcard import CancellationToken, Registration, StopKind, __version__, current_token
 
-from .._tokens.durations import SECOND
-from .._workflows.boundary import Boundary
+from .._tokens.errors import errors_in
+from .._workflows.boundary import Boundary, final_report, name_of, outcome_on_record
 from .._workflows.listeners import add_to, tracers
 from .._workflows.records import Entry
 from .._workflows.where import users_frame
@@ -73,11 +73,11 @@ def _begin(
 
 
 def _span_name(subject: Boundary | Entry) -> str:
-    return subject._name or "stopcard"
+    return name_of(subject) or "stopcard"
 
 
 def _end_stage(span: Span, stage: Entry, token: CancellationToken) -> None:
-    outcome = stage._outcome
+    outcome = outcome_on_record(stage)
     span.set_attribute("stopcard.outcome", outcome)
     _set_status(span, token, failed=outcome == "failed", cut=outcome in ("timed-out", "stopped"))
 
@@ -86,27 +86,24 @@ def _end_boundary(
     span: Span, boundary: Boundary, token: CancellationToken, duration: metrics.Histogram
 ) -> None:
     span.update_name(_span_name(boundary))  # a request's route is known only by now
-    report = boundary._report  # a success may have none
-    kind = StopKind.SUCCESS if report is None else report.kind
-    attributes = {"stopcard.kind": kind.value}
+    report = final_report(boundary)
+    attributes = {"stopcard.kind": report.kind.value}
     span.set_attributes(attributes)
-    if report is not None and not report.ok:
-        failed = kind is StopKind.FAILED
+    if not report.ok:
+        failed = report.kind is StopKind.FAILED
         if error_type := _set_status(span, token, failed=failed, cut=not failed):
             attributes["error.type"] = error_type
         span.set_attributes({"stopcard.reason": str(report.reason)})
         span.set_attributes({"stopcard.overrun": report.overrun})
         if frame := users_frame(report.where):
             span.set_attribute("stopcard.where", f"{frame.filename}:{frame.lineno} in {frame.name}")
-    duration.record(((boundary._ended or 0) - boundary._started) / SECOND, attributes)
+    duration.record(report.elapsed, attributes)
 
 
 def _set_status(span: Span, token: CancellationToken, *, failed: bool, cut: bool) -> str | None:
     """Return the error's type, if there is one. A stop that somebody has asked for is no error."""
     error = sys.exception()  # this runs while it is leaving the block
-    if isinstance(error, BaseExceptionGroup) and error.subgroup(Exception) is None:
-        error = None
-    if failed and isinstance(error, Exception | BaseExceptionGroup):
+    if failed and error is not None and errors_in(error) is not None:
         error_type, description = _full_name(type(error)), str(error)
     elif cut and token.timed_out:
         error_type, description = _EXPIRY, "ran out of time"

@@ -19,8 +19,7 @@ from .._tokens.durations import SECOND
 from .._tokens.errors import errors_in
 from .._tokens.lowlevel import ns_left
 from .._tokens.token import CancellationToken, Cancelled
-from .._tokens.watch import unwatch, watch
-from .._tokens.young import watch_soon
+from .._tokens.watch import unwatch, watch, watch_soon
 from . import _cleanup
 from ._cleanup import Place, is_in_finalizer, is_never_stopped
 from ._stops import stop_for_call, stop_for_cleanup

@@ -1,21 +1,18 @@
 """`all_of` and `first_of`: stages that run at the same time.
 
-`policy` decides when each `call` starts and what the group gives, within one `share` of the time.
-`threads`, `asyncio` and `trio` only start calls and wait.
+`policy` decides when each `call` starts and what the group gives, within one share of the time.
+The `runners` only start calls and wait.
 """
 
 from collections.abc import Awaitable, Callable, Mapping
-from sys import modules
 from typing import Any, TypeVar
 
-from ..._tasks.running import require_loop
 from ..._tokens.arguments import require_callable, require_plain_callable
 from ..._tokens.durations import Duration
-from . import threads
-from .call import read_calls
+from .call import Share, read_calls
 from .losses import Discard, discard_all, discard_all_async
 from .policy import AllOf, FirstOf, Group
-from .share import Share
+from .runners import run_in_tasks, run_in_threads
 
 T = TypeVar("T")
 
@@ -100,7 +97,7 @@ def _run(group: Group, discard: Discard | None) -> Any:
     try:
         with group.scope():
             with group.running():
-                threads.run(group)
+                run_in_threads(group)
             outcome = group.outcome()
         if discard is not None:
             discard_all(discard, group.take_results(returning=True))
@@ -114,15 +111,10 @@ def _run(group: Group, discard: Discard | None) -> Any:
 async def _run_async(group: Group, discard: Discard | None) -> Any:
     if discard is not None:
         require_callable(discard, "discard")
-    trio = modules.get("trio")
-    if trio is not None and isinstance(require_loop().current_task(), trio.lowlevel.Task):
-        from .trio import run
-    else:
-        from .asyncio import run
     try:
         with group.scope():
             with group.running():
-                await run(group)
+                await run_in_tasks(group)
             outcome = group.outcome()
         if discard is not None:
             await discard_all_async(discard, group.take_results(returning=True))

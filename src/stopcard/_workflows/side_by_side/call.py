@@ -1,18 +1,64 @@
-"""One call of a group: it runs as a stage, and keeps whatever came of that."""
+"""One call of a group: its share of the time, the stage that it runs as, and what came of it."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from types import CoroutineType
 from typing import Any, Self
 
-from ..._blocks.block import RAN_OUT, Block, last_entered
+from ..._blocks.block import JOINED, RAN_OUT, Block, current_block, last_entered
 from ..._blocks.current import current_token
 from ..._tokens.arguments import NOT_RUN_YET, close_unstarted, require_finished
+from ..._tokens.durations import SECOND, Duration, least, optional_ns
 from ..._tokens.errors import DeadlineExceeded, without_stops
+from ..._tokens.lowlevel import child_clock, ns_left
 from ..._tokens.token import NEVER, CancellationToken, Cancelled
-from ..stage import stage
-from .following import Following
-from .share import Share
+from ..stage import reserve_ns, stage
+
+
+class Share:
+    """What a stage would be given now. A call that starts later gets the rest of it."""
+
+    __slots__ = ("_due", "around", "clock", "given", "reserve")
+
+    def __init__(self, limit: Duration | None, reserve: Duration) -> None:
+        given = optional_ns(limit, "limit")
+        self.reserve = reserve_ns(reserve)
+        self.around = current_token()
+        self.clock = child_clock(self.around)
+        if self.reserve and (left := ns_left(self.around)) is not None:
+            given = least(given, left - self.reserve)
+        self.given = None if given is None else max(0, given)
+        self._due = None if self.given is None else self.clock.now_ns() + self.given
+
+    def left(self) -> float | None:
+        """The seconds left of the share, negative once overdue. None if it has no limit."""
+        return None if self._due is None else (self._due - self.clock.now_ns()) / SECOND
+
+    def is_spent(self) -> bool:
+        return self._due is not None and self._due <= self.clock.now_ns()
+
+    def overrun(self) -> int:
+        return 0 if self._due is None else max(0, self.clock.now_ns() - self._due)
+
+
+class Following:
+    """Like `scope(token)`, but it lets go when it ends, and leaves interrupts to the stages inside.
+
+    So a budget with `interrupt=False` interrupts no call.
+    """
+
+    def __init__(self, token: CancellationToken) -> None:
+        self._token = token
+
+    def __enter__(self) -> None:
+        outer = current_block()
+        token = CancellationToken((self._token, outer.token))
+        token.check()
+        self._block = Block(JOINED, token, outer, outer.boundary, interrupts=False)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._block.exit(error)
+
 
 _NO_SCOPE = nullcontext()
 

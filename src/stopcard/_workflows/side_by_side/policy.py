@@ -19,10 +19,8 @@ from ..._tokens.source import CancellationSource
 from ..._tokens.token import NEVER, Cancelled
 from ..._tokens.wait import Wait
 from ..stage import log_wrapping_error
-from .call import Call
-from .following import Following
+from .call import Call, Following, Share
 from .losses import log_losses, name_some
-from .share import Share
 
 W = TypeVar("W", bound=Wait)
 
@@ -63,7 +61,7 @@ class Group:
             raise
 
     def due_calls(self) -> Iterator[Call]:
-        """Those to start now."""
+        """The calls to start now."""
         while self._may_start() and (count := self._take_turns()):
             for call in self._calls[self._started : self._started + count]:
                 if not self._closed:  # by a call that has ended meanwhile
@@ -74,7 +72,7 @@ class Group:
         return len(self._ended) == self._started and not self._may_start()
 
     def next_wait(self, kind: type[W]) -> W:
-        """It ends once there may be a call to start, or the group is over."""
+        """A wait that ends once there may be a call to start, or the group is over."""
         timeout = self._time_to_turn() if self._may_start() else None
         # A manual clock jumps for a wait without `done`, which it takes for a sleep.
         wait = self._wait = kind(NEVER, self._share.clock, timeout, None if timeout else NEVER)

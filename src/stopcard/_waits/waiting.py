@@ -1,4 +1,4 @@
-"""Waiting for a future or a coroutine."""
+"""Waiting for time, a future or a coroutine."""
 
 from collections.abc import Awaitable
 from sys import modules
@@ -6,16 +6,41 @@ from typing import Any, Protocol, TypeVar
 
 from .._blocks.block import note_raised, own_interrupter
 from .._blocks.current import with_current
+from .._tasks.running import require_loop
 from .._tasks.wait import TaskWait
 from .._tokens.arguments import close_unstarted
 from .._tokens.changes import cancel
-from .._tokens.lowlevel import raise_stop
+from .._tokens.durations import Duration, to_ns
+from .._tokens.lowlevel import ns_left, raise_stop
 from .._tokens.token import NEVER, CancellationToken, Cancelled, require_token
 from .._tokens.wait import Wait
 from .take import Take
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+
+
+def sleep(delay: Duration, token: CancellationToken | None = None) -> None:
+    """Like `time.sleep`, but a stop of the current token, or of `token`, raises `Cancelled`."""
+    ns, token = to_ns(delay, "delay"), with_current(token)
+    token.check()
+    if ns is None or ns > 0:
+        Wait(token, token.clock, ns).block()
+        _finish(token)
+
+
+async def sleep_async(delay: Duration, token: CancellationToken | None = None) -> None:
+    """Like `sleep`, in an asyncio or trio task. Even with no delay, it lets other tasks run."""
+    ns, token = to_ns(delay, "delay"), with_current(token)
+    token.check()
+    wait = TaskWait(token, token.clock, ns)
+    await (require_loop().pause(0) if wait.patience() == 0 else wait.suspend(own_interrupter()))
+    _finish(token)
+
+
+def _finish(token: CancellationToken) -> None:
+    if ns_left(token) == 0:  # not `check`, since the wait has been one checkpoint already
+        raise_stop(token)
 
 
 class Future(Protocol[T_co]):
