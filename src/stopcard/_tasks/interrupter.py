@@ -178,8 +178,11 @@ class Interrupter:
         """Make no interrupt until `end_hold`, since `commit` is beginning inside the block."""
         self._commits.append(commit)
 
-    def end_hold(self, commit: object) -> None:
-        """Interrupt again: now in the commit's own task, and after the hand-over in any other."""
+    def end_hold(self, commit: object, waiting: list[Interrupter]) -> None:
+        """Interrupt again: now in the commit's own task, and after the hand-over in any other.
+
+        `waiting` are the other tasks' interrupters. Their stop waits in the commit's task too.
+        """
 
         def resume() -> None:
             self._commits.remove(commit)
@@ -191,7 +194,10 @@ class Interrupter:
             self.deliver()  # for a wait, which stops at once
             self.loop.call_later(_HAND_OVER, resume)
 
-        if self.is_calling():
+        theirs = [request_of(each.token) for each in waiting if ns_left(each.token) == 0]
+        if self.is_calling() and not (
+            ns_left(self.token) == 0 and request_of(self.token) in theirs
+        ):
             self.watch_token()
             resume()
         else:

@@ -149,11 +149,12 @@ class Commit(AsyncWith):
         ending: ExitStack,
     ) -> "_Delays":
         """Check, and take away all that could stop the commit's result, until `ending`."""
+        waiting = [it for each in around if (it := each.interrupter) and not it.is_calling()]
         for block in around:
             # Before the check, so that no interrupt gets in between. One that is due stays due.
             if (interrupter := block.interrupter) is not None and ns_left(block.token) != 0:
                 interrupter.hold(self)
-                ending.callback(interrupter.end_hold, self)
+                ending.callback(interrupter.end_hold, self, waiting)
         checked = list(takewhile(lambda block: not is_commit(block), around))
         for boundary in _boundaries(checked, None if _in_commit(around) else budget):
             boundary._end_overdue_delays(checked)
