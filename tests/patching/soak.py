@@ -5,30 +5,36 @@ import random
 import sys
 import threading
 import time
+from contextlib import contextmanager, suppress
 
-from stopcard import CancellationSource, Cancelled, scope
+from stopcard import CancellationSource, Cancelled, DeadlineExceeded, scope, time_limit
 from stopcard.patching import patch_blocking
 
 THREADS = 6
 LONGEST = 0.0005
 
 
+@contextmanager
+def cancelled_after(seconds):
+    with CancellationSource(timeout=seconds) as source, scope(source.token):
+        yield
+
+
 def hammer(steps, stops):
-    """Repeat each step in a thread, under short limits, until that many waits were stopped."""
+    """Repeat each step in a thread, with deadlines and cancels, until that many were stopped."""
     stopped = []
 
     def repeat(seed, step):
         chance = random.Random(seed)
         while len(stopped) < stops:
-            with CancellationSource(timeout=chance.uniform(0, LONGEST)) as source:
-                began = False
-                try:
-                    with scope(source.token):
-                        began = True
-                        step()
-                except Cancelled:
-                    if began:
-                        stopped.append(seed)
+            began = ended = False
+            with suppress(Cancelled, DeadlineExceeded):
+                with chance.choice([time_limit, cancelled_after])(chance.uniform(0, LONGEST)):
+                    began = True
+                    step()
+                    ended = True
+            if began and not ended:
+                stopped.append(seed)
             time.sleep(chance.uniform(0, LONGEST))
 
     threads = [threading.Thread(target=repeat, args=each) for each in enumerate(steps)]

@@ -9,7 +9,7 @@ from inspect import isawaitable
 from traceback import walk_stack
 from typing import Any, TypeVar
 
-from ..._blocks.block import BORROWED, Block, current_block, make_current
+from ..._blocks.block import BORROWED, Block, current_block, make_current, raise_in_place_of
 from ..._blocks.scope import scope
 from ..._blocks.shield import shield
 from ..._tasks.running import running_loop
@@ -38,7 +38,7 @@ def _run(original: Function) -> Function:
 
 def _run_until_complete(original: Function) -> Function:
     def run_until_complete(loop: Any, future: Any) -> Any:
-        if (calls := stoppable_throughout()) is None or _is_under_a_runner():
+        if (calls := stoppable_throughout()) is None or running_loop() or _is_under_a_runner():
             return original(loop, future)
         if sys.modules["asyncio"].isfuture(future):
             if not future.done() and future.get_loop() is loop and not loop.is_closed():
@@ -140,10 +140,9 @@ def _past_a_quiet_block(calls: Calls) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if (leaving := outer.leave(inner.leave(error))) is not error and leaving is not None:
-            raise leaving  # noqa: B904 (`from None` would hide the await that was interrupted)
+        raise_in_place_of(error, outer.leave(inner.leave(error)))
         raise
-    outer.leave(inner.leave(None))
+    raise_in_place_of(None, outer.leave(inner.leave(None)))
 
 
 _UVLOOP = Library("uvloop", oldest="0.17", otherwise="run_until_complete will not be stopped")

@@ -79,6 +79,8 @@ def _events_in(selector: Any) -> Events:
 class _Poll:
     """Stands in for the result of `select.poll()`, whose class takes no patch and no subclass."""
 
+    __slots__ = ("_events", "_poll")
+
     def __init__(self, make_poll: Function) -> None:
         self._poll = make_poll()
         self._events: Events = {}
@@ -96,6 +98,8 @@ class _Poll:
         self._events.pop(_descriptor_of(file), None)
 
     def poll(self, milliseconds: Any = None, /) -> Any:
+        if milliseconds == 0:  # as a pool asks of each connection that it lends
+            return self._poll.poll(milliseconds)
         for_ever = milliseconds is None or (
             isinstance(milliseconds, int | float) and -_LONGEST_POLL <= milliseconds < 0
         )

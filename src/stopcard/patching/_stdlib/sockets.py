@@ -10,7 +10,6 @@ import os
 import socket
 import struct
 import sys
-from _thread import RLock
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context
@@ -146,7 +145,7 @@ def _system_error(code: int) -> OSError:
     return OSError(code, os.strerror(code))
 
 
-_turns: dict[int, RLock] = {}  # by descriptor
+_takers: dict[int, list[Countdown]] = {}  # by descriptor: the calls that want it, first come first
 
 
 def _take_when_ready(calls: Calls, sock: Any, take: Callable[[], Any]) -> Any:
@@ -156,9 +155,13 @@ def _take_when_ready(calls: Calls, sock: Any, take: Callable[[], Any]) -> Any:
     while (descriptor := sock.fileno()) >= 0:
         _wait_to_receive(calls, sock, timeout)
         # Every waiting thread has woken, and all but one would block in `take`, out of reach.
-        with _turns.setdefault(descriptor, RLock()):
-            if readiness.is_ready(descriptor):
+        takers = _takers.setdefault(descriptor, [])
+        try:
+            takers.append(countdown)
+            if takers[0] is countdown and readiness.is_ready(descriptor):
                 return take()
+        finally:
+            takers.remove(countdown)  # in one step, which Ctrl-C cannot come before
         timeout = countdown.left()
     return take()  # which says that the socket is closed
 
@@ -305,4 +308,4 @@ if _WINDOWS:
     PATCHES.append(Patch("socket:socketpair", _outside_any_block))
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_turns.clear)
+    os.register_at_fork(after_in_child=_takers.clear)
