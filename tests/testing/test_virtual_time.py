@@ -30,7 +30,7 @@ import trio
 
 import stopcard
 from stopcard import CancellationSource, Cancelled, DeadlineBudget, SystemClock
-from stopcard.integrations import blocking
+from stopcard.integrations import blocking, executors
 from stopcard.testing import ManualClock, _activity, virtual_time
 from tests.programs import run_program
 from tests.systems import not_on_windows
@@ -348,8 +348,9 @@ def test_timeouts_on_processes_stay_real(vt):
     assert vt.elapsed == 0
 
 
-def test_process_pool_gets_the_patience_whenever_it_was_started():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+@pytest.mark.parametrize("kind", [ProcessPoolExecutor, executors.ProcessPoolExecutor])
+def test_process_pool_gets_the_patience_whenever_it_was_started(kind):
+    with kind(1, multiprocessing.get_context("spawn")) as pool:
         for _ in range(2):
             with virtual_time(patience=60) as clock:
                 assert pool.submit(time.sleep, 0.02).result(timeout=5) is None

@@ -1,7 +1,9 @@
 """`virtual_time` together with `patch_blocking`, whichever comes first."""
 
 import asyncio
+import math
 import queue
+import select
 import socket
 import subprocess
 import sys
@@ -58,6 +60,13 @@ def test_child_is_killed_at_the_deadline():
     with patch_blocking(), virtual_time(patience=0.001):
         report = DeadlineBudget(3600).run(lambda _: subprocess.run(command))
     assert (report.kind, report.elapsed) == ("deadline-requested", 3600)
+
+
+def test_wait_that_the_patch_makes_in_slices_does_not_hold_the_clock(vt, monkeypatch):
+    monkeypatch.setattr("stopcard.testing._activity._POLLING_AFTER", math.inf)
+    near, far = socket.socketpair()
+    with near, far:
+        assert DeadlineBudget(2).run(lambda _: select.select([near], [], [])).elapsed == 2
 
 
 def test_cleanups_second_is_virtual_too(vt):

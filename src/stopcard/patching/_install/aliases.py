@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -39,8 +38,6 @@ def _search(
         elif kind is FunctionType:
             if value.__defaults__ or value.__kwdefaults__:
                 _rebind_defaults(value, replacements)
-            if name == "__init__":
-                _rebind_factories(value, replacements)
         elif issubclass(kind, type) and id(value) not in seen and _flags_of(value) & _HEAP_TYPE:
             seen.add(id(value))
             members = _members_of(value).copy()
@@ -50,19 +47,6 @@ def _search(
             for new in _search({name: value.__func__}, replacements, seen).values():
                 changes[name] = kind(new)
     return changes
-
-
-def _rebind_factories(init: FunctionType, replacements: Mapping[int, object]) -> None:
-    """For `field(default_factory=time.time)`, which a generated `__init__` keeps to itself."""
-    origin = init.__code__.co_filename
-    if origin == "<string>":  # a dataclass's
-        for cell in init.__closure__ or ():
-            with suppress(KeyError, ValueError):  # the latter for an empty cell
-                cell.cell_contents = replacements[id(cell.cell_contents)]
-    elif origin.startswith("<attrs"):
-        for name, value in init.__globals__.items():
-            if id(value) in replacements:
-                init.__globals__[name] = replacements[id(value)]
 
 
 def _rebind_defaults(function: FunctionType, replacements: Mapping[int, object]) -> None:

@@ -262,6 +262,7 @@ TARGETS: dict[str, Function] = {
     "threading:Thread.is_alive": _is_alive,
     "concurrent.futures.thread:ThreadPoolExecutor.submit": _submit,
     "concurrent.futures.process:ProcessPoolExecutor.submit": _give_to_process,
+    "stopcard.integrations.executors:ProcessPoolExecutor.submit": _give_to_process,
     "multiprocessing.pool:ApplyResult.__init__": _give_to_process,
     "multiprocessing.pool:IMapIterator.__init__": _give_to_process,
 }
