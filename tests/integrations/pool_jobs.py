@@ -78,6 +78,22 @@ def touch_and_outlast(path):
     current_token().wait()
 
 
+def wait_for_file(path):
+    while not path.exists():
+        time.sleep(0.001)
+    return "found"
+
+
+def sleep_in_a_library(started, swallow=False):
+    started.touch()
+    try:
+        time.sleep(1000)
+    except Exception as error:
+        if swallow:
+            return "fallback"
+        raise LookupError from error
+
+
 def crash():
     os._exit(1)
 

@@ -8,8 +8,9 @@ from multiprocessing.pool import ThreadPool
 
 import pytest
 
-from stopcard import CancellationSource, Cancelled, DeadlineExceeded, scope, stage
+from stopcard import CancellationSource, Cancelled, DeadlineExceeded, scope, stage, time_limit
 from stopcard.integrations.blocking import acquire, get, put, wait
+from stopcard.patching import patch_blocking
 
 
 def full(items):
@@ -126,3 +127,9 @@ def test_a_managers_objects_are_accepted():
         event.set()
         wait(event)
         assert get(items) == "new"
+
+
+def test_deadline_raises_plain_cancelled_under_the_patch_too():
+    with patch_blocking(), pytest.raises(DeadlineExceeded) as expiry, time_limit(0.005):
+        wait(threading.Event())
+    assert type(expiry.value.__cause__) is Cancelled

@@ -1,9 +1,11 @@
 import math
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 from concurrent import futures
+from contextlib import suppress
 
 import pytest
 
@@ -12,13 +14,17 @@ from stopcard import (
     Cancelled,
     DeadlineBudget,
     DeadlineExceeded,
+    Interrupted,
     StopKind,
     observe,
     scope,
+    shield,
     sleep,
     stage,
 )
 from stopcard.integrations.executors import ProcessPoolExecutor
+from stopcard.patching import patch_blocking
+from tests.benchmarks import kills
 from tests.integrations import pool_jobs as jobs
 from tests.integrations.children import INTERRUPTED, KILLED, TERMINATE, alive, program, send, until
 from tests.systems import QUICKEST_START, START_METHODS, needs_fork, not_on_windows
@@ -26,7 +32,7 @@ from tests.systems import QUICKEST_START, START_METHODS, needs_fork, not_on_wind
 # Other tests leave threads behind, which Python warns of at a fork.
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 
-SPAWN = multiprocessing.get_context("spawn")
+SPAWN, QUICKEST = map(multiprocessing.get_context, ["spawn", QUICKEST_START])
 
 
 @pytest.fixture(scope="module", params=START_METHODS)
@@ -169,13 +175,184 @@ def test_shutdown_cancels_every_future_that_has_not_started(started):
     assert running.result(0) == ("last", False)
 
 
-def test_crashed_worker_breaks_the_pool():
-    with ProcessPoolExecutor(2, SPAWN) as pool, pytest.raises(futures.BrokenExecutor):
-        pool.submit(jobs.crash).result()
+def test_crashed_worker_fails_only_its_own_job(pool):
+    crash, behind = pool.submit(jobs.crash), pool.submit(jobs.get_state)
+    with pytest.raises(futures.BrokenExecutor, match=r"crash\(\) exited with status 1"):
+        crash.result()
+    assert behind.result() == ("given", "NEVER")
+
+
+def test_worker_that_dies_while_idle_costs_no_job(pool):
+    pid = pool.submit(os.getpid).result()
+    (worker,) = (each for each in multiprocessing.active_children() if each.pid == pid)
+    worker.kill()
+    until(lambda: worker.exitcode is not None)
+    assert pool.submit(os.getpid).result() != pid
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda: 1, r"<lambda>\(\) or an argument cannot be pickled.*top level of a module"),
+        (threading.Lock, "result, a lock, cannot be pickled"),
+        (jobs.raise_two_parts, r"error of raise_two_parts\(\) cannot be unpickled"),
+    ],
+)
+def test_what_cannot_cross_over_says_so_and_the_worker_goes_on(pool, function, message):
+    pid = pool.submit(os.getpid).result()
+    with pytest.raises(pickle.PickleError, match=message):
+        pool.submit(function).result()
+    assert pool.submit(os.getpid).result() == pid
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [
+        ("grace", "1", TypeError),
+        ("grace", math.nan, ValueError),
+        ("max_workers", 0, ValueError),
+        ("max_workers", "2", TypeError),
+        ("max_tasks_per_child", -1, ValueError),
+        ("initializer", 1, TypeError),
+    ],
+)
+def test_bad_option_is_named(name, value, error):
+    with pytest.raises(error, match=name):
+        ProcessPoolExecutor(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("initializer", "message"), [(jobs.raise_two_parts, "initializer"), (jobs.crash, "as it start")]
+)
+def test_pool_breaks_if_its_workers_cannot_start(initializer, message):
+    with ProcessPoolExecutor(1, QUICKEST, initializer) as pool:
+        with pytest.raises(futures.BrokenExecutor, match=message):
+            pool.submit(int).result()
+        with pytest.raises(futures.BrokenExecutor, match=message):
+            pool.submit(int)
 
 
 @pytest.mark.parametrize("method", START_METHODS)
-def test_pool_breaks_if_the_thread_for_a_worker_cannot_start(method, monkeypatch):
+def test_grace_kills_a_job_that_never_checks_and_what_it_started_and_no_other(method, tmp_path):
+    source, other = CancellationSource(), CancellationSource()
+    with ProcessPoolExecutor(2, multiprocessing.get_context(method), grace=0.01) as pool:
+        beside = pool.submit(jobs.wait_for_file, tmp_path / "go")
+        with scope(source.token):
+            stuck = pool.submit(jobs.hold_the_gil, tmp_path / "pids")
+        with scope(other.token):
+            behind = pool.submit(os.getpid)
+        until((tmp_path / "pids").exists)
+        source.cancel()
+        assert stuck.exception().came_through(source.token)
+        worker, helper = (tmp_path / "pids").read_text().split()
+        assert not alive(worker) and behind.result() != int(worker)
+        until(lambda: not alive(helper))
+        (tmp_path / "go").touch()
+        assert beside.result() == "found"
+
+
+def test_job_that_ends_within_its_grace_keeps_its_worker(started):
+    source = CancellationSource()
+    with ProcessPoolExecutor(1, QUICKEST, grace=1000) as pool:
+        pid = pool.submit(os.getpid).result()
+        with scope(source.token):
+            future = pool.submit(jobs.describe_stop, started)
+        until(started.exists)
+        source.cancel("why")
+        assert (future.result(), pool.submit(os.getpid).result()) == (("why", False), pid)
+
+
+@needs_fork
+def test_random_kills_lose_no_other_job_repeat_none_and_leave_nothing():
+    assert kills.soak(40, "fork") == {"lost": 0, "repeated": 0, "processes": 0, "descriptors": 0}
+
+
+@pytest.mark.parametrize(
+    ("limit", "kind"),
+    [
+        (DeadlineBudget, Interrupted),
+        (lambda s: scope(CancellationSource(timeout=s).token), Cancelled),
+    ],
+    ids=["a block's limit", "a source's timeout"],
+)
+def test_worker_has_its_parents_patch_and_raises_what_a_thread_would(
+    pool, started, clock, limit, kind
+):
+    with patch_blocking(), suppress(DeadlineExceeded), limit(1000):
+        future = pool.submit(jobs.sleep_in_a_library, started)
+        until(started.exists)
+        clock.advance(1000)
+    assert type(future.exception()) is (LookupError if kind is Interrupted else Cancelled)
+
+
+def test_error_that_wraps_a_workers_interrupted_counts_as_the_stop(pool, started, clock):
+    with patch_blocking(), pytest.raises(DeadlineExceeded), DeadlineBudget(1000):
+        future = pool.submit(jobs.sleep_in_a_library, started)
+        until(started.exists)
+        clock.advance(1000)
+        with shield(None):
+            future.exception()
+        future.result()
+
+
+def test_interrupted_that_a_worker_swallows_changes_no_outcome(pool, started, clock):
+    with patch_blocking(), pytest.raises(DeadlineExceeded), DeadlineBudget(1000):
+        with pytest.raises(Cancelled) as stop, scope(CancellationSource().token):
+            future = pool.submit(jobs.sleep_in_a_library, started, swallow=True)
+            until(started.exists)
+            clock.advance(1000)
+            with shield(None):
+                assert future.result() == "fallback"
+        raise stop.value
+
+
+def test_stop_that_leaves_a_done_callback_harms_no_later_job(pool, started, caplog):
+    source = CancellationSource()
+    with scope(source.token):
+        future = pool.submit(jobs.spin, started)
+    future.add_done_callback(futures.Future.result)
+    until(started.exists)
+    source.cancel()
+    assert pool.submit(int).result() == 0 and "done-callback" in caplog.text
+
+
+def test_workers_end_when_their_pool_is_collected():
+    pid = ProcessPoolExecutor(1, QUICKEST).submit(os.getpid).result()
+    until(lambda: not alive(pid))
+
+
+def test_kill_workers_ends_a_running_job(started):
+    with ProcessPoolExecutor(1, QUICKEST) as pool:
+        running, queued = pool.submit(jobs.spin, started), pool.submit(int)
+        until(started.exists)
+        pool.kill_workers()
+    assert isinstance(running.exception(), futures.BrokenExecutor) and queued.cancelled()
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+@pytest.mark.parametrize("library", ["multiprocessing", pytest.param("billiard", marks=needs_fork)])
+def test_workers_start_in_a_daemonic_process_such_as_celerys(tmp_path, library, method):
+    pytest.importorskip(library)
+    source = f"""
+        import multiprocessing, {library} as host
+        from stopcard.integrations.executors import ProcessPoolExecutor, run_in_process
+        def task(method):
+            multiprocessing.set_start_method(method, force=True)
+            with ProcessPoolExecutor(1) as pool:
+                say(pool.submit(abs, -1).result(), run_in_process(abs, -2))
+            say(multiprocessing.current_process().daemon)
+        if __name__ == "__main__":
+            context = host.get_context("{QUICKEST_START}")
+            daemon = context.Process(target=task, args=sys.argv[1:], daemon=True)
+            daemon.start()
+            daemon.join()
+    """
+    with program(tmp_path, source, method) as child:
+        assert child.finish() == (0, ["1 2", "True"]), child.errors
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+def test_submit_fails_if_the_thread_for_a_worker_cannot_start(method, monkeypatch):
     start, before = threading.Thread.start, set(multiprocessing.active_children())
 
     def start_within_a_limit(thread):
@@ -185,8 +362,8 @@ def test_pool_breaks_if_the_thread_for_a_worker_cannot_start(method, monkeypatch
 
     monkeypatch.setattr(threading.Thread, "start", start_within_a_limit)
     with ProcessPoolExecutor(2, multiprocessing.get_context(method)) as pool:
-        with pytest.raises(futures.BrokenExecutor, match="can't start new thread"):
-            pool.submit(int).result()
+        with pytest.raises(RuntimeError, match="can't start new thread"):
+            pool.submit(int)
     assert set(multiprocessing.active_children()) <= before
 
 

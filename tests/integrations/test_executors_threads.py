@@ -16,6 +16,7 @@ from stopcard import (
     Cancelled,
     DeadlineBudget,
     DeadlineExceeded,
+    Interrupted,
     StopKind,
     check,
     current_token,
@@ -26,8 +27,9 @@ from stopcard import (
     sleep,
     stage,
 )
-from stopcard.integrations._processes import ctrl_c as _ctrl_c
+from stopcard.integrations._processes import jobs as _jobs
 from stopcard.integrations.executors import ThreadPoolExecutor, to_thread
+from stopcard.patching import patch_blocking
 
 variable = contextvars.ContextVar("variable", default=None)
 
@@ -163,7 +165,7 @@ def test_shutdown_cancels_queued_futures_on_request(pool, gate):
 
 def test_draining_pool_finishes_what_runs_and_takes_nothing_more(clock):
     draining = CancellationSource()
-    with ThreadPoolExecutor(1, draining=draining.token) as pool:
+    with pytest.raises(Cancelled) as ending, ThreadPoolExecutor(1, draining=draining.token) as pool:
         results = pool.map(sleep, [1] * 5)
         last = pool.submit(int)
         clock.wait_for_sleepers()
@@ -175,8 +177,71 @@ def test_draining_pool_finishes_what_runs_and_takes_nothing_more(clock):
         assert next(results) is None
         with pytest.raises(Cancelled):
             next(results)
+    assert (type(ending.value), ending.value.token) == (Cancelled, draining.token)
     with pytest.raises(TypeError, match=r"draining must be .* pass its \.token"):
         ThreadPoolExecutor(draining=draining)
+
+
+def test_no_except_exception_sees_a_drain():
+    draining, began, caught = CancellationSource(), threading.Event(), []
+    with patch_blocking(), pytest.raises(Cancelled), DeadlineBudget(1000):
+        try:
+            with ThreadPoolExecutor(1, draining=draining.token) as pool:
+                pool.submit(lambda: (began.wait(), draining.cancel()))
+                dropped = pool.submit(int)
+                began.set()
+                dropped.result()
+        except Exception as error:
+            caught.append(error)
+    assert not caught
+
+
+def test_with_pool_ends_with_a_check_only_if_a_job_was_stopped_or_dropped():
+    source = CancellationSource()
+    with scope(source.token):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(source.cancel)
+    source = CancellationSource()
+    with scope(source.token), pytest.raises(Cancelled), ThreadPoolExecutor(1) as pool:
+        with shield(None):
+            pool.submit(source.token.wait)
+        pool.submit(int)
+        source.cancel()
+
+
+def test_future_holds_what_its_job_raised_or_cancelled_if_it_never_started(clock):
+    def wrap():
+        try:
+            started.wait()
+            threading.Event().wait()
+        except Exception as error:
+            raise LookupError from error
+
+    started = threading.Barrier(2)
+    with patch_blocking(), pytest.raises(DeadlineExceeded), DeadlineBudget(1):
+        with ThreadPoolExecutor(1) as pool:
+            running, queued = pool.submit(wrap), pool.submit(int)
+            started.wait()
+            clock.advance(1)
+    assert type(running.exception().__cause__) is Interrupted
+    assert (type(running.exception()), type(queued.exception())) == (LookupError, Cancelled)
+
+
+def test_shutdown_raises_plain_cancelled_at_a_deadline_under_the_patch(pool, gate):
+    with patch_blocking(), pytest.raises(DeadlineExceeded) as expiry, DeadlineBudget(0.05):
+        pool.shutdown()
+    assert type(expiry.value.__cause__) is Cancelled
+
+
+def test_stop_that_leaves_a_done_callback_is_logged_and_harms_nothing(pool, caplog):
+    source, called = CancellationSource(), threading.Event()
+    with scope(source.token):
+        job = pool.submit(sleep, math.inf)
+    job.add_done_callback(futures.Future.result)
+    job.add_done_callback(lambda _: called.set())
+    source.cancel()
+    called.wait()
+    assert "done-callback" in caplog.text and pool.submit(int).result() == 0
 
 
 def test_job_that_is_refused_as_a_worker_takes_it_never_looks_like_a_success():
@@ -262,6 +327,19 @@ async def test_stop_through_to_thread_is_the_scopes_only_interrupt_on_asyncio(fr
     assert bool(cleaned) == (framework != "trio")
 
 
+@pytest.mark.only("asyncio")
+async def test_to_thread_passes_on_the_interrupted_of_its_call():
+    rolled_back = []
+    with patch_blocking(), pytest.raises(DeadlineExceeded), DeadlineBudget(0.3):
+        try:
+            await to_thread(threading.Event().wait)
+        except Exception:
+            await asyncio.sleep(0.001)
+            rolled_back.append(True)
+            raise
+    assert rolled_back
+
+
 async def test_frameworks_cancellation_stops_the_thread_and_waits_for_it():
     ended, loop = [], anyio.lowlevel.current_token()
     with anyio.CancelScope() as foreign:
@@ -329,7 +407,7 @@ async def test_to_thread_refuses_an_async_function():
 def test_main_threads_slices_leave_a_timeout_and_a_jobs_own_timeout_error_as_they_are(
     pool, monkeypatch
 ):
-    monkeypatch.setattr(_ctrl_c, "_SLICE", 0.001)
+    monkeypatch.setattr(_jobs, "SIGNAL_SLICE", 1_000_000)
     go, own = threading.Event(), TimeoutError("the job's own")
 
     def fail():

@@ -183,7 +183,7 @@ def test_child_keeps_a_pipe_that_has_the_number_of_one_which_is_being_closed():
 
     def fork_meanwhile(frame, event, _):  # as another thread may
         closed = (frame.f_code.co_qualname, event) == ("Connection._close", "return")
-        if closed and frame.f_back.f_back.f_code.co_name == "clear_away":
+        if closed and frame.f_back.f_back.f_code.co_name == "_clear_away":
             os.close(lower)  # so that the number goes to the second end, which is the child's
             results.append(run_in_process(pow, 2, 3))
 
@@ -276,34 +276,6 @@ def test_second_ctrl_c_does_not_wait_for_the_grace(tmp_path):
         child.ctrl_c()
         assert child.finish() == (INTERRUPTED, [])
         assert not alive(pid)
-
-
-@not_on_windows("signals to oneself")
-@pytest.mark.parametrize("moment", [("_Child.start", "return"), ("_Child.wait", "call")], ids=str)
-def test_child_has_its_grace_although_ctrl_c_comes_before_the_parent_waits(tmp_path, moment):
-    source = f"""
-        import multiprocessing
-        from stopcard.integrations.executors import run_in_process
-
-        def tidy_up():
-            say("started")
-            current_token().wait()
-            say("tidied up")
-
-        def strike(frame, event, _):
-            if (frame.f_code.co_qualname, event) == {moment}:
-                os.read(0, 1)
-                signal.raise_signal(signal.SIGINT)
-
-        if __name__ == "__main__":
-            multiprocessing.set_start_method(sys.argv[1])
-            sys.setprofile(strike)
-            run_in_process(tidy_up, grace=None)
-    """
-    with program(tmp_path, source, QUICKEST_START) as child:
-        assert child.line() == "started"
-        child.process.stdin.write(b"\n")
-        assert child.finish() == (INTERRUPTED, ["tidied up"])
 
 
 def test_ctrl_c_as_the_result_is_handed_over_stays_ctrl_c():

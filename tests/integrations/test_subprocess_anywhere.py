@@ -7,14 +7,13 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import pytest
 
-from stopcard import CancellationSource, Cancelled, scope
-from stopcard.integrations import subprocess as integration
-from stopcard.integrations._processes.pipes import ThreadedPipes
+from stopcard import CancellationSource, Cancelled, DeadlineExceeded, scope, time_limit
 from stopcard.integrations.subprocess import run
+from stopcard.patching import patch_blocking
 from tests.integrations.children import INTERRUPTED, alive, program
 from tests.systems import not_on_wine
 
@@ -24,11 +23,6 @@ HANG = "import socket, time; held = socket.create_connection({!r}); time.sleep(1
 
 def python(source):
     return [sys.executable, "-c", source]
-
-
-@pytest.fixture(params=list(dict.fromkeys([integration.Pipes, ThreadedPipes])))
-def each_kind_of_pipes(request, monkeypatch):
-    monkeypatch.setattr(integration, "Pipes", request.param)
 
 
 @contextmanager
@@ -58,7 +52,6 @@ def stopped_while_hanging():
     ],
     ids=["bytes", "text", "newlines", "unread input"],
 )
-@pytest.mark.usefixtures("each_kind_of_pipes")
 def test_gives_what_the_standard_one_gives(source, options):
     ours, standard = (
         each(python(source), capture_output=True, **options) for each in (run, subprocess.run)
@@ -67,14 +60,12 @@ def test_gives_what_the_standard_one_gives(source, options):
 
 
 @pytest.mark.parametrize("start", ["run", "Popen"], ids=["child waits", "child has gone"])
-@pytest.mark.usefixtures("each_kind_of_pipes")
 def test_stop_ends_a_grandchild(start):
     with stopped_while_hanging() as (hang, _):
         child = f"import subprocess, sys; subprocess.{start}({python(hang)!r}, stdout=sys.stdout)"
         run(python(child), capture_output=True, grace=0.05)
 
 
-@pytest.mark.usefixtures("each_kind_of_pipes")
 def test_stop_has_the_output_so_far_as_bytes_though_the_input_is_blocked():
     with stopped_while_hanging() as (hang, stop):
         child = f"import os; os.write(1, b'one'); os.write(2, b'two'); {hang}"
@@ -86,6 +77,42 @@ def test_stop_ends_the_program_behind_a_shell(tmp_path):
     with stopped_while_hanging() as (hang, _):
         (tmp_path / "hang.py").write_text(hang)
         run(f'"{sys.executable}" hang.py && echo done', shell=True, cwd=tmp_path, grace=0.05)
+
+
+@pytest.mark.parametrize("patch", [nullcontext, patch_blocking])
+@pytest.mark.parametrize("options", [{}, {"stdout": subprocess.PIPE}], ids=["no pipe", "one pipe"])
+def test_deadline_raises_plain_cancelled(patch, options):
+    with patch(), pytest.raises(DeadlineExceeded) as expiry, time_limit(0.05):
+        run(python("import time; time.sleep(1000)"), grace=0, **options)
+    assert type(expiry.value.__cause__) is Cancelled
+
+
+def test_stop_has_the_output_so_far_of_the_only_pipe():
+    with stopped_while_hanging() as (hang, stop):
+        run(python(f"import os; os.write(1, b'one'); {hang}"), stdout=subprocess.PIPE, grace=0)
+    assert (stop.value.stdout, stop.value.stderr) == (b"one", None)
+
+
+def test_standard_calls_are_not_stopped_without_the_patch():
+    run(python("pass"))
+    source = CancellationSource()
+    with scope(source.token):
+        source.cancel()
+        assert subprocess.check_output(python("print(end='a')")) == b"a"
+
+
+def test_under_gevent_a_stop_ends_the_child(tmp_path):
+    pytest.importorskip("gevent")
+    source = f"""
+        from gevent import monkey; monkey.patch_all()
+        from stopcard.integrations.subprocess import run
+        say(run({python(ECHO)}, input="a", text=True, capture_output=True).stdout)
+        sleeper = {python("import time; time.sleep(1000)")}
+        hang = lambda _: run(sleeper, capture_output=True, grace=0)
+        say(DeadlineBudget(0.1).run(hang).kind)
+    """
+    with program(tmp_path, source) as child:
+        assert child.finish() == (0, ["a", "deadline-requested"]), child.errors
 
 
 def test_own_timeout_is_the_standard_error():
@@ -132,7 +159,7 @@ def interrupted(tmp_path, child, grace):
 def test_ctrl_c_ends_a_child_that_ignores_every_signal(tmp_path):
     child = (
         "import os, signal, time; "
-        "from stopcard.integrations._processes.ctrl_c import STOP_SIGNALS; "
+        "from stopcard.integrations._processes.stopping import STOP_SIGNALS; "
         "[signal.signal(each, signal.SIG_IGN) for each in STOP_SIGNALS]; "
         "print(os.getpid(), flush=True); time.sleep(1000)"
     )

@@ -2,14 +2,17 @@
 
 import asyncio
 import multiprocessing
+import os
 import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
+from contextvars import Context
+from multiprocessing import reduction
 from subprocess import PIPE
 
 import pytest
@@ -19,8 +22,11 @@ from stopcard import (
     CancellationSource,
     Cancelled,
     DeadlineBudget,
+    Interrupted,
+    commit,
     current_token,
     scope,
+    shield,
     stage,
 )
 from tests.patching.calls import (
@@ -84,6 +90,16 @@ RUNS = {
 def test_a_stop_kills_and_reaps_the_child(run, children):
     stop(run)
     assert children[0].returncode not in (None, 0)
+
+
+def test_an_error_that_wraps_the_stop_kills_the_child_without_waiting(caplog):
+    with pytest.raises(TimeoutError), DeadlineBudget(0.2):
+        with subprocess.Popen(SLEEPER) as child:
+            try:
+                time.sleep(LONG)
+            except Exception as error:
+                raise LookupError from error
+    assert child.returncode not in (None, 0) and not caplog.records
 
 
 def test_a_grandchild_that_holds_the_pipes_does_not_hold_up_a_stop():
@@ -195,13 +211,6 @@ def test_a_report_says_which_await_of_asyncio_run_was_stopped():
     assert "waiting" in [frame.name for frame in report.where]
 
 
-def test_an_event_loops_own_wait_is_not_stopped():
-    loop = asyncio.new_event_loop()
-    with after_a_request():
-        assert loop.run_until_complete(asyncio.sleep(0.01, "result")) == "result"
-    loop.close()
-
-
 async def test_a_blocking_call_in_a_task_is_stopped():
     with pytest.raises(TimeoutError, match="budget"):
         with DeadlineBudget(0.01):
@@ -214,6 +223,81 @@ def test_a_pool_in_a_with_statement_stops_its_jobs_and_waits_for_them():
             futures = [pool.submit(time.sleep, LONG) for _ in range(4)]
             futures[0].result()
     assert [type(future.exception(0)) for future in futures] == [Cancelled] * 4
+
+
+def test_a_pools_exit_checks_if_a_job_was_dropped():
+    source = CancellationSource()
+    with scope(source.token), pytest.raises(Cancelled), ThreadPoolExecutor(1) as pool:
+        pool.submit(source.cancel)
+        pool.submit(int)
+
+
+def test_a_future_holds_its_jobs_interrupted_or_cancelled_if_that_never_started(clock):
+    with pytest.raises(TimeoutError), DeadlineBudget(1), ThreadPoolExecutor(1) as pool:
+        running, queued = pool.submit(time.sleep, LONG), pool.submit(int)
+        wait_until(lambda: blocked_calls(current_token()))
+        clock.advance(1)
+    assert (type(running.exception()), type(queued.exception())) == (Interrupted, Cancelled)
+
+
+@pytest.mark.parametrize("spared", [lambda: shield(None), lambda: commit(grace=LONG)])
+def test_a_job_follows_the_shield_or_commit_that_submits_it_also_after_that_has_ended(spared):
+    source, gate = CancellationSource(), threading.Lock()
+    with scope(source.token), ThreadPoolExecutor(1) as pool, gate:
+        with spared():
+            pool.submit(gate.acquire)
+            future = pool.submit(lambda: time.sleep(0.001) or "done")
+        source.cancel()
+    assert future.result() == "done"
+
+
+def test_a_job_follows_its_submitters_inner_block_and_else_the_pools():
+    with scope(CancellationSource().token) as outer, ThreadPoolExecutor(1) as pool:
+        with scope(CancellationSource().token) as inner:
+            assert pool.submit(current_token).result() is inner
+        assert Context().run(pool.submit, current_token).result() is outer
+
+
+def test_a_pool_that_outlives_its_block_follows_nothing(stack):
+    source = CancellationSource()
+    with scope(source.token):
+        pool = stack.enter_context(ThreadPoolExecutor(1))
+        source.cancel()
+    with scope(CancellationSource().token):
+        assert pool.submit(current_token).result() is NEVER
+
+
+def test_a_pool_may_be_unhashable():
+    class Pool(ThreadPoolExecutor):
+        __hash__ = None
+
+    with scope(CancellationSource().token) as token, Pool(1) as pool:
+        assert pool.submit(current_token).result() is token
+
+
+def test_a_stop_that_leaves_a_done_callback_is_logged_and_harms_nothing(caplog):
+    source, called = CancellationSource(), []
+    with pytest.raises(Cancelled), scope(source.token), ThreadPoolExecutor(1) as pool:
+        for _ in range(3):
+            future = pool.submit(time.sleep, LONG)
+            future.add_done_callback(Future.result)
+            future.add_done_callback(called.append)
+        source.cancel()
+    assert len(called) == caplog.text.count("a stop has left the done-callback") == 3
+
+
+@needs_fork
+def test_a_stop_while_a_process_starts_spares_the_fork_server(monkeypatch):
+    context, source = multiprocessing.get_context("forkserver"), CancellationSource()
+    send = reduction.sendfds
+    with ProcessPoolExecutor(1, context) as other:
+        server = other.submit(os.getppid).result()
+        monkeypatch.setattr(reduction, "sendfds", lambda *args: (source.cancel(), send(*args)))
+        with scope(source.token):
+            (process := context.Process(target=int)).start()
+        process.join()
+        assert source.token.requested and process.exitcode == 0
+        assert other.submit(os.getppid).result() == server
 
 
 def test_a_pools_exit_outwaits_a_job_that_ignores_the_stop():

@@ -8,13 +8,14 @@ Each function raises `TypeError` for an object that cannot be waited for in this
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from inspect import iscoroutinefunction
 from queue import Empty, Full
 from typing import Protocol, TypeVar
 
 from stopcard import NEVER, CancellationSource, CancellationToken, current_token
 
+from .._blocks.block import OUTSIDE, make_current
 from .._tokens.clock import SYSTEM, hooks_of
 from .._tokens.durations import SECOND
 from .._tokens.system import SIGNAL_SLICE
@@ -54,7 +55,7 @@ def get(queue: _Source[T], token: CancellationToken | None = None) -> T:
     slices = _slices(queue, "queue", "get", token)
     while True:
         try:
-            return queue.get(timeout=next(slices))
+            return _unpatched(queue.get, timeout=next(slices))
         except Empty:
             pass
 
@@ -63,7 +64,7 @@ def put(queue: _Sink[T], item: T, token: CancellationToken | None = None) -> Non
     """Add `item` once there is room. Raises `Cancelled` on a stop, having added nothing."""
     for timeout in _slices(queue, "queue", "put", token):
         try:
-            queue.put(item, timeout=timeout)
+            _unpatched(queue.put, item, timeout=timeout)
         except Full:
             continue
         return
@@ -72,15 +73,24 @@ def put(queue: _Sink[T], item: T, token: CancellationToken | None = None) -> Non
 def acquire(lock: _Lock, token: CancellationToken | None = None) -> None:
     """Acquire a lock or a semaphore. Raises `Cancelled` on a stop, without holding it."""
     for timeout in _slices(lock, "lock", "acquire", token):
-        if lock.acquire(timeout=timeout):
+        if _unpatched(lock.acquire, timeout=timeout):
             return
 
 
 def wait(event: _Event, token: CancellationToken | None = None) -> None:
     """Block until `event` is set. Raises `Cancelled` on a stop."""
     for timeout in _slices(event, "event", "wait", token):
-        if event.wait(timeout=timeout):
+        if _unpatched(event.wait, timeout=timeout):
             return
+
+
+def _unpatched(call: Callable[..., T], *args: object, timeout: float) -> T:
+    """Outside every block, or `patch_blocking` would end the slice with `Interrupted`."""
+    undo = make_current(OUTSIDE)
+    try:
+        return call(*args, timeout=timeout)
+    finally:
+        undo()
 
 
 def _slices(

@@ -11,7 +11,7 @@ from ..patching._calls import Calls
 from ..patching._libraries._sql.optional import in_optional_stage, savepoint
 from ..patching._libraries._sql.postgres_drivers import driver_for
 from ..patching._libraries._sql.postgres_watch import GRACE, Watch
-from ._processes.grace import grace_seconds
+from ._processes.stopping import grace_seconds
 
 __all__ = ["interruptible"]
 

@@ -16,8 +16,7 @@ from .._tokens.async_with import AsyncWith
 from .._tokens.errors import without_stops
 from .._tokens.source import CancellationSource
 from .._tokens.token import CancellationToken
-from ._processes.ctrl_c import STOP_SIGNALS
-from ._processes.grace import grace_seconds
+from ._processes.stopping import STOP_SIGNALS, grace_seconds
 
 __all__ = ["Shutdown", "on_signal"]
 
@@ -140,7 +139,7 @@ def _restore_in_child() -> None:
 
 
 if sys.platform == "win32":
-    from ._processes import console as _console
+    from ._processes.windows import Listener, end_process
 
     def _hear_at_once(number: int) -> bool:
         """Python's handler waits for the main thread, which no signal wakes from a lock here."""
@@ -152,11 +151,11 @@ if sys.platform == "win32":
         if (shutdown := _owner(innermost)) is None:  # a server has put in its own, say
             return False
         if shutdown.token.requested and handler == signal.SIG_DFL:
-            _console.end_process()
+            end_process()
         if not stopping:  # else an earlier handler acts, which belongs on the main thread
             shutdown._handle(number, None)
         return not stopping
 
-    _listener = _console.Listener(_hear_at_once)
+    _listener = Listener(_hear_at_once)
 else:
     os.register_at_fork(after_in_child=_restore_in_child)

@@ -1,1 +1,1 @@
-"""The machinery of `executors`."""
+"""What only `executors`, `signals` and `subprocess` need."""

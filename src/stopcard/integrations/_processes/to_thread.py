@@ -8,12 +8,16 @@ from functools import partial
 from types import CoroutineType
 from typing import Any, ParamSpec, TypeVar
 
-from stopcard import CancellationSource, CancellationToken, Cancelled, current_token, shield
-
-from ..._blocks.block import own_interrupter
+from ..._blocks.block import note_interruption, own_interrupter
+from ..._blocks.current import current_token, note_stop
+from ..._blocks.shield import shield
+from ..._blocks.wrapped import stop_behind
 from ..._tasks.loop import Loop
 from ..._tasks.running import require_loop
-from .job import Job
+from ..._tokens.errors import errors_in
+from ..._tokens.source import CancellationSource
+from ..._tokens.token import CancellationToken, Interrupted
+from .jobs import Job
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,8 +27,8 @@ async def to_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) ->
     """Call `fn` on a thread of asyncio's or trio's own pool, under the current token.
 
     The token that `fn` sees is also requested if the framework cancels the task. Either way this
-    waits until `fn` has ended, and a call that is still queued never starts. Raises `Cancelled` on
-    a stop that `fn` heeds, whatever `fn` raises, and `TypeError` if `fn` is async.
+    waits until `fn` has ended, and a call that is still queued never starts. Raises `Cancelled`
+    then, whatever `fn` raises, and `TypeError` if `fn` is async.
     """
     if not callable(fn):
         raise TypeError(f"fn must be callable, not {fn!r}")
@@ -34,7 +38,7 @@ async def to_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) ->
         interrupter.watch_token()  # or each call would make the token's links and timer anew
     source = CancellationSource()
     job: Job[T] = Job(source.token)
-    work = partial(job.run, copy_context(), fn, args, kwargs)
+    work = partial(job.run, copy_context(), partial(fn, *args, **kwargs))
     run, outwait = _ASYNCIO if hasattr(loop.native, "call_soon") else _TRIO
     with shield(None):  # a stop comes back through the worker, so a result is never dropped
         try:
@@ -46,13 +50,17 @@ async def to_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) ->
                 finished = CancellationSource()
                 job.add_done_callback(finished.cancel)
                 await outwait(finished.token)
-                if isinstance(failure := job.exception(), Exception):
+                if (failure := errors_in(job.exception())) is not None:
                     raise error from failure
             raise
     try:
         result = job.result()
-    except Cancelled:
-        token.check()  # raised by a check in the task, it counts as the scope's one interrupt
+    except BaseException as error:
+        # The thread's stop counts as the block's interrupt, as if a call in the task had raised it.
+        if isinstance(stop := stop_behind(error, token), Interrupted):
+            note_interruption(stop)
+        elif stop is not None:
+            note_stop(token)
         raise
     if isinstance(result, CoroutineType):
         result.close()

@@ -1,21 +1,62 @@
-"""The standard `ThreadPoolExecutor`, when it is used in a `with` statement."""
+"""Which block the work of the standard pools follows, and that a stop harms no pool."""
 
-from typing import Any
-from weakref import WeakKeyDictionary
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
-from ..._blocks.block import Block, current_block, make_current
+from ..._blocks.block import BORROWED, OPEN, OUTSIDE, Block, current_block, make_current
 from ..._blocks.current import check
 from ..._blocks.shield import shield
+from ..._tokens import log
+from ..._tokens.lowlevel import ns_left
+from ..._tokens.token import Cancelled
 from .._install import Function, Patch
 from .._stoppable import stoppable_throughout
 
-_blocks: WeakKeyDictionary[Any, Block] = WeakKeyDictionary()
+T = TypeVar("T")
+
+_KEY = "_stopcard_statement"  # in the pool's own dictionary, since a pool may be unhashable
+
+
+class _Statement:
+    """A `with` statement of a thread pool, in the block around it."""
+
+    def __init__(self) -> None:
+        self.block = current_block()
+        self._has_stopped_a_job = False
+
+    def bind(self, job: Function) -> Function:
+        """`job`, to follow the submitter's block if that is in the statement's, or else that."""
+        submitter = current_block()
+        return partial(self._run, submitter if self.block in submitter.chain() else self.block, job)
+
+    def check(self) -> None:
+        if self._has_stopped_a_job:
+            check()
+
+    def _run(self, outer: Block, job: Function, /, *args: Any, **kwargs: Any) -> Any:
+        # A block of the job's own, so that it keeps a shield or a commit that ends before it.
+        block = Block(BORROWED, outer.token, outer, outer.boundary, (), outer.interrupts)
+        try:
+            check()
+            return job(*args, **kwargs)
+        except BaseException:
+            if ns_left(outer.token) == 0:
+                self._has_stopped_a_job = True
+            raise
+        finally:
+            block.leave(None)
+
+
+def _open_statement(pool: object) -> _Statement | None:
+    statement: _Statement | None = vars(pool).get(_KEY)
+    return statement if statement is not None and statement.block.state is OPEN else None
 
 
 def _enter(original: Function) -> Function:
     def __enter__(pool: Any) -> Any:  # noqa: N807
         if stoppable_throughout() is not None and not _has_its_own_rules(pool):
-            _blocks[pool] = current_block()
+            vars(pool)[_KEY] = _Statement()
         return original(pool)
 
     return __enter__
@@ -31,33 +72,52 @@ def _has_its_own_rules(pool: object) -> bool:
 
 def _submit(original: Function) -> Function:
     def submit(pool: Any, job: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (block := _blocks.get(pool)) is None:
-            return original(pool, job, *args, **kwargs)
-        return original(pool, _run_inside, block, job, *args, **kwargs)
+        statement = _open_statement(pool)
+        return original(pool, statement.bind(job) if statement else job, *args, **kwargs)
 
     return submit
 
 
-def _run_inside(block: Block, job: Function, /, *args: Any, **kwargs: Any) -> Any:
-    undo = make_current(block)
-    try:
-        check()
-        return job(*args, **kwargs)
-    finally:
-        undo()
-
-
 def _exit(original: Function) -> Function:
-    def __exit__(pool: Any, *exc_info: Any) -> Any:  # noqa: N807
-        if pool not in _blocks:
-            return original(pool, *exc_info)
+    def __exit__(pool: Any, kind: Any, error: Any, traceback: Any) -> Any:  # noqa: N807
+        if (statement := _open_statement(pool)) is None:
+            return original(pool, kind, error, traceback)
         try:
             with shield(None):  # the jobs are stopped, so that none outlives the statement
-                return original(pool, *exc_info)
+                result = original(pool, kind, error, traceback)
         finally:
-            _blocks.pop(pool, None)
+            vars(pool).pop(_KEY, None)
+        if error is None:
+            statement.check()
+        return result
 
     return __exit__
+
+
+def logging_stops(callback: Callable[[T], object]) -> Callable[[T], None]:
+    """A future catches only a callback's `Exception`: any other would kill its pool's thread."""
+
+    def call(future: T) -> None:
+        try:
+            callback(future)
+        except (Cancelled, BaseExceptionGroup):
+            log.exception("a stop has left the done-callback %r of %r", callback, future)
+
+    return call
+
+
+def _add_done_callback(original: Function) -> Function:
+    return lambda future, fn: original(future, logging_stops(fn))
+
+
+def _bootstrap(original: Function) -> Function:
+    """A forked worker would stay in the block of the caller that first needed it."""
+
+    def _bootstrap(*args: Any, **kwargs: Any) -> Any:
+        make_current(OUTSIDE)  # for good: the process exits when this returns
+        return original(*args, **kwargs)
+
+    return _bootstrap
 
 
 _POOL = "concurrent.futures.thread:ThreadPoolExecutor"
@@ -66,4 +126,6 @@ PATCHES = [
     Patch(f"{_POOL}.__enter__", _enter),
     Patch(f"{_POOL}.submit", _submit),
     Patch(f"{_POOL}.__exit__", _exit),
+    Patch("concurrent.futures._base:Future.add_done_callback", _add_done_callback),
+    Patch("multiprocessing.process:BaseProcess._bootstrap", _bootstrap),
 ]
