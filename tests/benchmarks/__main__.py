@@ -5,7 +5,16 @@ import os
 import platform
 import sys
 
-USUAL = ("peers", "features", "side_by_side", "virtual", "latency", "scale", "integrations")
+USUAL = (
+    "peers",
+    "features",
+    "side_by_side",
+    "virtual",
+    "latency",
+    "scale",
+    "long_jobs",
+    "integrations",
+)
 WITH_SERVERS = ("patching", "lateness", "databases", "soaks", "load")  # see docs/performance.md
 SECTIONS = USUAL + WITH_SERVERS
 

@@ -275,6 +275,15 @@ def test_a_block_that_does_not_own_the_stop_passes_it_on(clock, work):
     assert (report.kind, report.where[-1].name) == ("deadline-requested", "hang")
 
 
+def test_a_limit_further_out_that_runs_out_meanwhile_is_an_ordinary_failure_too(clock):
+    with pytest.raises(DeadlineExceeded, match="outer"), time_limit(1.2, "outer"):
+        with pytest.raises(Interrupted), time_limit(1):
+            try:
+                hang()
+            finally:
+                time.sleep(0.5)
+
+
 def test_it_counts_also_where_the_whole_block_is_in_a_finally(clock):
     with pytest.raises(DeadlineExceeded):
         try:

@@ -260,13 +260,11 @@ class Block:
                 error = rest
         else:
             # If a block further out has stopped too, its stop wins.
-            outer_stop = (
-                stopped_parent(token) if ran_out and not self.role.owns_every_stop else None
-            )
+            may_yield = ran_out and not self.role.owns_every_stop
+            outer_stop = stopped_parent(token) if may_yield else None
             self.state = RAN_OUT if ran_out and outer_stop is None else STOPPED
             if outer_stop is not None or (owns and not isinstance(error, Cancelled)):
-                error, earlier = Cancelled(outer_stop or token), error
-                error.__context__ = earlier
+                error = _stop_in_place_of(error, outer_stop or token)
             if isinstance(error, Cancelled):
                 note_raised(error)
         self._end_stopped()
@@ -335,6 +333,16 @@ class Block:
         )
         misuse.__context__ = error
         return misuse
+
+
+def _stop_in_place_of(earlier: BaseException, token: CancellationToken) -> Cancelled:
+    """A failed call stays one if the stop that takes over is an expiry too."""
+    request = request_of(token)
+    stop = Cancelled(token)
+    if isinstance(earlier, Interrupted) and request is not None and request.is_expiry:
+        note_interruption(stop := Interrupted(token))
+    stop.__context__ = earlier
+    return stop
 
 
 _mark_opening: Callable[[], object] | None = None
