@@ -27,9 +27,5 @@ def database(setup, request):
 @pytest.fixture
 def short_grace(monkeypatch):
     """For a frozen server, which would cost each test a second."""
-    for path in (
-        "_libraries._sql.postgres.GRACE",
-        "_libraries.asyncpg.GRACE",
-        "_cleanup.CLEANUP_SECONDS",
-    ):
+    for path in ("_libraries._sql.GRACE", "_cleanup.CLEANUP_SECONDS"):
         monkeypatch.setattr(f"stopcard.patching.{path}", 0.05)

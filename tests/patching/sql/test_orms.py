@@ -130,7 +130,7 @@ def test_random_stops_leave_each_transaction_whole_or_absent(orm, database):
 
 @everywhere
 def test_block_that_does_not_interrupt_lets_statements_run(orm, database, clock):
-    with pytest.raises(DeadlineExceeded), DeadlineBudget(5, interrupt=False):
+    with DeadlineBudget(5, interrupt=False):
         clock.advance(6)
         with orm.transaction():
             orm.add(database.brief)

@@ -1,25 +1,36 @@
 """Django's calls on a driver."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 from weakref import WeakSet
 
-from stopcard import Cancelled, current_token
+from stopcard import NEVER, Cancelled, current_token
 
-from .._install import Patch
+from .._install import Library, Patch
 from .._stoppable import stoppable
-from ._sql import dbapi
-from ._sql.lost import LOST
+from ._sql import LOST, dbapi, note_commit, outlasting
+
+_HOOK_SECONDS = 5
 
 _doomed: WeakSet[Any] = WeakSet()  # the databases whose `needs_rollback` a stop has set
 
 
+def _call(database: Any, make_call: Callable[..., Any], *args: Any) -> Any:
+    try:
+        with database.wrap_database_errors:
+            return make_call(*args)
+    except Cancelled:
+        # Django checks a kept connection at the end of a request only if it has seen an error.
+        database.errors_occurred |= not dbapi.is_sound(database.connection)
+        raise
+
+
 def _execute(original: Any) -> Any:
     def execute(self: Any, *args: Any, **options: Any) -> Any:
-        with _NotingBreaks(self.db):
-            return dbapi.execute(self.db.connection, partial(original, self, *args, **options))
+        call = partial(original, self, *args, **options)
+        return _call(self.db, dbapi.execute, self.db.connection, call)
 
     return execute
 
@@ -27,9 +38,11 @@ def _execute(original: Any) -> Any:
 def _cursor_attribute(original: Any) -> Any:
     def attribute(self: Any, name: str) -> Any:
         method = original(self, name)
-        if not (name.startswith("fetch") and dbapi.fetches_lazily(self.cursor)):
+        if not name.startswith(("fetch", "close")) or (fetch := dbapi.fetcher(self.cursor)) is None:
             return method
-        return lambda *args, **options: _fetch(self, partial(method, *args, **options))
+        if name == "close":
+            return partial(dbapi.close, self.cursor, method)
+        return lambda *args, **options: _call(self.db, fetch, partial(method, *args, **options))
 
     return attribute
 
@@ -37,28 +50,38 @@ def _cursor_attribute(original: Any) -> Any:
 def _iterate(original: Any) -> Any:
     def iterate(self: Any) -> Iterator[Any]:
         rows: Iterator[Any] = original(self)
-        if not dbapi.fetches_lazily(self.cursor):
+        if (fetch := dbapi.fetcher(self.cursor)) is None:
             return rows
         end = object()
-        return iter(partial(_fetch, self, partial(next, rows, end)), end)
+        return iter(partial(_call, self.db, fetch, partial(next, rows, end)), end)
 
     return iterate
 
 
-def _fetch(cursor: Any, call: Any) -> Any:
-    with _NotingBreaks(cursor.db):
-        return dbapi.fetch(cursor.cursor, call)
-
-
 def _on_connection(make_call: Any) -> Any:
     def wrap(original: Any) -> Any:
-        def method(self: Any, *args: Any) -> Any:
-            with _NotingBreaks(self), self.wrap_database_errors:
-                return make_call(self.connection, partial(original, self, *args))
+        def method(self: Any, *args: Any) -> None:
+            if self.connection is not None:  # without one, each does nothing
+                _call(self, make_call, self.connection, partial(original, self, *args))
 
         return method
 
     return wrap
+
+
+def _run_hooks(original: Any) -> Any:
+    """A `COMMIT` and its `on_commit` hooks are one step."""
+
+    def run_hooks(self: Any) -> Any:
+        if not self.run_on_commit or current_token() is NEVER:
+            return original(self)
+        try:
+            with outlasting(_HOOK_SECONDS, "the on_commit hooks"):
+                return original(self)
+        finally:
+            note_commit()
+
+    return run_hooks
 
 
 def _leave_atomic(original: Any) -> Any:
@@ -110,36 +133,33 @@ def _connect(original: Any) -> Any:
 
 
 def _open_sqlite(original: Any) -> Any:
+    """Its first statements may wait for a lock, so the connection is made before them."""
+
     def open_sqlite(self: Any, conn_params: dict[str, Any]) -> Any:
-        if (calls := stoppable()) is None:
+        if stoppable() is None:
             return original(self, conn_params)
-        return dbapi.sqlite_calls().connect(
-            calls,
-            lambda factory: original(self, {**conn_params, "factory": factory}),
-            conn_params.get("factory"),
-        )
+        connection = (conn_params.get("factory") or self.Database.Connection)(**conn_params)
+        params = {**conn_params, "factory": lambda *args, **options: connection}
+        try:
+            return dbapi.execute(connection, partial(original, self, params))
+        except BaseException:
+            connection.close()
+            raise
 
     return open_sqlite
-
-
-class _NotingBreaks:
-    """Django checks a kept connection at the end of a request only if it has seen an error."""
-
-    def __init__(self, database: Any) -> None:
-        self._database = database
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Cancelled):
-            self._database.errors_occurred = not dbapi.is_sound(self._database.connection)
 
 
 _CURSOR = "django.db.backends.utils:CursorWrapper"
 _DATABASE = "django.db.backends.base.base:BaseDatabaseWrapper"
 
-PATCHES = [
+PATCHES = Library(
+    "Django",
+    oldest="4.2",
+    otherwise="its statements on psycopg2 and SQLite will not be stopped, and its hooks may be cut",
+    needs=[
+        f"{_DATABASE}.{name}" for name in ("errors_occurred", "needs_rollback", "run_on_commit")
+    ],
+).patches(
     Patch(f"{_CURSOR}._execute", _execute),
     Patch(f"{_CURSOR}._executemany", _execute),
     Patch(f"{_CURSOR}.callproc", _execute),
@@ -149,8 +169,9 @@ PATCHES = [
     Patch(f"{_DATABASE}._commit", _on_connection(dbapi.commit)),
     Patch(f"{_DATABASE}._rollback", _on_connection(dbapi.tidy)),
     Patch(f"{_DATABASE}._savepoint_rollback", _on_connection(dbapi.tidy)),
+    Patch(f"{_DATABASE}.run_and_clear_commit_hooks", _run_hooks),
     Patch(f"{_DATABASE}.set_rollback", _set_rollback),
     Patch("django.db.transaction:Atomic.__exit__", _leave_atomic),
     Patch("django.db.backends.postgresql.base:DatabaseWrapper.is_usable", _is_usable),
     Patch("django.db.backends.sqlite3.base:DatabaseWrapper.get_new_connection", _open_sqlite),
-]
+)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._install import Patch
+from .._install import Library, Patch
 from .._stdlib.lookups import look_up
 from .._stoppable import stoppable
 
@@ -30,4 +30,6 @@ def _connect(original: Any) -> Any:
     return connect
 
 
-PATCHES = [Patch("psycopg2:_connect", _connect, aliases=False)]
+PATCHES = Library("psycopg2", oldest="2.9.5", otherwise="its connect will not be stopped").patches(
+    Patch("psycopg2:_connect", _connect, aliases=False)
+)

@@ -1,14 +1,16 @@
 """SQLAlchemy's calls on a driver."""
 
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from stopcard import Cancelled
+from stopcard import Cancelled, Interrupted
 
-from .._install import Patch
+from ..._blocks.current import own_interrupter
+from .._install import Library, Patch
 from .._stoppable import stoppable
-from ._sql import dbapi
-from ._sql.lost import LOST
+from . import _sql
+from ._sql import LOST, dbapi, handing_back
 
 
 def _execute(original: Any) -> Any:
@@ -59,69 +61,96 @@ def _is_stop(error: BaseException | None) -> bool:
     return error is not None and (isinstance(error, Cancelled) or error.args == (OURS,))
 
 
-class _Fetcher:
-    """Stands in for a cursor during one fetch, so that SQLAlchemy sees a stop as the cursor's."""
+def _leave_async_session(original: Any) -> Any:
+    """It commits in a task of its own, whose outcome an interrupt would hide."""
 
-    def __init__(self, cursor: Any) -> None:
-        self._cursor = cursor
+    async def leave(self: Any, kind: object, *exc_info: Any) -> Any:
+        if kind is not None or own_interrupter() is None or stoppable() is None:
+            return await original(self, kind, *exc_info)
+        with _sql.outlasting(_sql.GRACE, "a session's commit"):
+            await original(self, kind, *exc_info)
+        return _sql.note_commit()
 
-    def fetchone(self) -> Any:
-        return dbapi.fetch(self._cursor, self._cursor.fetchone)
+    return leave
 
-    def fetchmany(self, *size: int) -> Any:
-        return dbapi.fetch(self._cursor, partial(self._cursor.fetchmany, *size))
+
+class _Rows:
+    """Stands in for a cursor that gets its rows from the database as they are fetched."""
+
+    def __init__(self, cursor: Any, fetch: Callable[[Any], Any]) -> None:
+        vars(self).update(_cursor=cursor, _fetch=fetch, fetchone=partial(fetch, cursor.fetchone))
+
+    def fetchmany(self, *args: Any, **options: Any) -> Any:
+        return self._fetch(partial(self._cursor.fetchmany, *args, **options))
 
     def fetchall(self) -> Any:
-        return dbapi.fetch(self._cursor, self._cursor.fetchall)
+        return self._fetch(self._cursor.fetchall)
 
     def close(self) -> None:
-        dbapi.tidy(self._cursor.connection, self._cursor.close)
+        dbapi.close(self._cursor, self._cursor.close)
+
+    @property
+    def description(self) -> Any:
+        return self._cursor.description
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.fetchone, None)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cursor, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._cursor, name, value)
 
 
-def _fetcher(cursor: Any) -> Any:
-    return _Fetcher(cursor) if stoppable() and dbapi.fetches_lazily(cursor) else cursor
+def _rows(cursor: Any) -> Any:
+    fetch = None if isinstance(cursor, _Rows) else dbapi.fetcher(cursor)
+    return cursor if fetch is None else _Rows(cursor, fetch)
 
 
-def _fetch(original: Any) -> Any:
-    def fetch(self: Any, result: Any, dbapi_cursor: Any, *args: Any, **options: Any) -> Any:
-        return original(self, result, _fetcher(dbapi_cursor), *args, **options)
+def _make_result(original: Any) -> Any:
+    def make_result(self: Any) -> Any:
+        self.cursor = _rows(self.cursor)
+        return original(self)
 
-    return fetch
+    return make_result
 
 
-def _fill_buffer(original: Any) -> Any:
-    def fill(self: Any, dbapi_cursor: Any, *args: Any, **options: Any) -> None:
-        original(self, _fetcher(dbapi_cursor), *args, **options)
-
-    return fill
+def _fetch_inserted(original: Any) -> Any:
+    return lambda self, cursor: original(self, _rows(cursor))
 
 
 def _handle_error(original: Any) -> Any:
-    def handle(self: Any, e: BaseException, *args: Any, **options: Any) -> Any:
-        if isinstance(e, Cancelled):
-            from sqlalchemy import event
+    """SQLAlchemy keeps the connection after an `Exception`, and drops it after anything else.
 
-            if not event.contains(self.dialect, "handle_error", _keep_sound_connection):
-                event.listen(self.dialect, "handle_error", _keep_sound_connection)
-        return original(self, e, *args, **options)
+    So it is shown the kind of stop that suits the connection. It still raises the real one.
+    """
+
+    def handle(self: Any, e: Any, statement: Any, *args: Any, **options: Any) -> None:
+        if isinstance(e, Cancelled) and not (self.closed or self.invalidated):
+            is_sound = dbapi.is_sound(self.connection.dbapi_connection)
+            if is_sound != isinstance(e, Interrupted):
+                e = (Interrupted if is_sound else Cancelled)(e.token)
+            _parameters, _cursor, context, *_ = args
+            if context is None:  # with a statement, it would wrap the stop
+                statement = None
+        original(self, e, statement, *args, **options)
 
     return handle
 
 
-def _keep_sound_connection(context: Any) -> None:
-    """SQLAlchemy drops a connection on any `BaseException`, and an in-memory database with it."""
-    connection = context.connection
-    if connection is None or connection.closed or connection.invalidated:
-        return
-    if isinstance(context.original_exception, Cancelled):
-        context.is_disconnect = not dbapi.is_sound(connection.connection.dbapi_connection)
-
-
 _DIALECT = "sqlalchemy.engine.default:DefaultDialect"
+_CONTEXT = "sqlalchemy.engine.default:DefaultExecutionContext"
 _PSYCOPG2 = "sqlalchemy.dialects.postgresql.psycopg2:PGDialect_psycopg2"
-_STRATEGIES = "sqlalchemy.engine.cursor"
+_TRANSACTION = "sqlalchemy.orm.session:SessionTransaction"
+_ASYNC = "sqlalchemy.ext.asyncio"
 
-PATCHES = [
+PATCHES = Library(
+    "SQLAlchemy",
+    oldest="1.4.24",
+    otherwise="its statements on psycopg2 and SQLite will not be stopped",
+    needs=[f"{_TRANSACTION}._rollback_exception", f"{_TRANSACTION}._transaction_is_closed"],
+).patches(
     Patch(f"{_DIALECT}.do_execute", _execute),
     Patch(f"{_DIALECT}.do_execute_no_params", _execute),
     Patch(f"{_DIALECT}.do_executemany", _execute),
@@ -130,13 +159,11 @@ PATCHES = [
     Patch(f"{_DIALECT}.do_commit", _on_connection(dbapi.commit)),
     Patch(f"{_DIALECT}.do_rollback", _on_connection(dbapi.tidy)),
     Patch(f"{_DIALECT}.do_rollback_to_savepoint", _roll_back_to_savepoint),
-    Patch("sqlalchemy.orm.session:SessionTransaction.__exit__", _leave_session_transaction),
-    Patch(f"{_STRATEGIES}:CursorFetchStrategy.fetchone", _fetch),
-    Patch(f"{_STRATEGIES}:CursorFetchStrategy.fetchmany", _fetch),
-    Patch(f"{_STRATEGIES}:CursorFetchStrategy.fetchall", _fetch),
-    Patch(f"{_STRATEGIES}:BufferedRowCursorFetchStrategy.__init__", _fill_buffer),
-    Patch(f"{_STRATEGIES}:BufferedRowCursorFetchStrategy._buffer_rows", _fetch),
-    Patch(f"{_STRATEGIES}:BufferedRowCursorFetchStrategy.fetchmany", _fetch),
-    Patch(f"{_STRATEGIES}:BufferedRowCursorFetchStrategy.fetchall", _fetch),
+    Patch(f"{_CONTEXT}._setup_result_proxy", _make_result),
+    Patch(f"{_CONTEXT}.fetchall_for_returning", _fetch_inserted, optional=True),
     Patch("sqlalchemy.engine.base:Connection._handle_dbapi_exception", _handle_error),
-]
+    Patch(f"{_TRANSACTION}.__exit__", _leave_session_transaction),
+    Patch(f"{_ASYNC}.engine:AsyncConnection.__aexit__", handing_back),
+    Patch(f"{_ASYNC}.session:AsyncSession.__aexit__", handing_back),
+    Patch(f"{_ASYNC}.session:_AsyncSessionContextManager.__aexit__", _leave_async_session),
+)

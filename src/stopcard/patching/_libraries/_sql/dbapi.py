@@ -1,94 +1,110 @@
 """The calls that a framework makes on a connection of any driver.
 
-Each function takes the driver's connection or cursor, and the call to make.
+Each function takes the driver's connection, and the call to make. psycopg needs little here, since
+it is patched itself, and so are the sockets of drivers that are written in Python.
 """
 
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from stopcard import Cancelled, shield
 
+from ...._blocks.block import OUTSIDE, last_entered
 from ..._stoppable import stoppable
-from . import postgres
-from .lost import LOST
-from .postgres_drivers import BETWEEN_STATEMENTS, Psycopg2, driver_for
+from . import LOST, note_commit, postgres
+from .postgres import FAILED, IDLE, IN_TRANSACTION, Canceller, is_psycopg, is_psycopg2
 
-_Call = Callable[[], Any]
+with suppress(ImportError):  # Python can be built without it, and then has no such connection
+    from . import sqlite
+
+T = TypeVar("T")
 
 
-def execute(connection: Any, call: _Call, *, takes_locks: bool = True) -> Any:
+def execute(connection: Any, call: Callable[[], T]) -> T:
     """Make a call that a stop refuses, or cancels in the database."""
-    if (calls := stoppable()) is None:
-        return call()
     connection = _unwrapped(connection)
     if _is_sqlite(connection):
-        return sqlite_calls().run(connection, calls, call, takes_locks=takes_locks)
-    if not isinstance(driver := driver_for(connection), Psycopg2):
-        return call()  # psycopg is patched itself, and so are the sockets of other drivers
-    try:
-        with postgres.watch_for(driver, calls, checks=True, cancels=True):
-            return call()
-    except Cancelled:
-        postgres.note_stop(driver)
-        raise
+        return sqlite.run(connection, call, stoppable())
+    if not is_psycopg2(connection) or (calls := postgres.stoppable_on(connection)) is None:
+        return call()
+    calls.check()
+    with Canceller(connection, calls, cancels=True):
+        return call()
 
 
-def fetch(cursor: Any, call: _Call) -> Any:
-    return execute(cursor.connection, call, takes_locks=False)
-
-
-def fetches_lazily(cursor: Any) -> bool:
-    """Whether `cursor` needs `fetch`. Others have their rows already, or are patched themselves."""
-    connection = _unwrapped(getattr(cursor, "connection", None))
-    return _is_sqlite(connection) or (
-        isinstance(driver_for(connection), Psycopg2) and cursor.name is not None
-    )
-
-
-def tidy(connection: Any, call: _Call) -> Any:
+def tidy(connection: Any, call: Callable[[], T]) -> T:
     """Make a call that only a server that does not answer may end, such as a rollback."""
-    if (calls := stoppable()) is None:
-        return call()
+    connection, calls = _unwrapped(connection), stoppable()
+    if _is_sqlite(connection):
+        call = partial(sqlite.run, connection, call, None)
+        if calls is not None:
+            with shield(None):
+                return call()
+    elif calls is not None and _is_postgres(connection):
+        with Canceller(connection, calls, cancels=False), shield(None):
+            return call()
+    return call()
+
+
+def commit(connection: Any, call: Callable[[], object], make_call: Any = execute) -> bool:
+    """Make a commit that a stop refuses or cancels. Return False if it had nothing to do."""
     connection = _unwrapped(connection)
     if _is_sqlite(connection):
-        with shield(None):
-            return call()
-    if (driver := driver_for(connection)) is None:
-        return call()
-    with postgres.watch_for(driver, calls, checks=False, cancels=False):
-        return call()
+        return sqlite.run(connection, partial(_commit, connection, call, make_call), None)
+    return _commit(connection, call, make_call)
 
 
-def commit(connection: Any, call: _Call) -> Any:
-    """After a commit that was stopped, both frameworks take the transaction to be over."""
-    connection = _unwrapped(connection)
-    if error := _lost_transaction(connection):
+def _commit(connection: Any, call: Callable[[], object], make_call: Any) -> bool:
+    if _is_sqlite(connection):
+        is_open, error = connection.in_transaction, connection.OperationalError
+        lost = sqlite.forget_stop(connection)
+    elif _is_postgres(connection):
+        is_open, error = postgres.status(connection) == IN_TRANSACTION, connection.InternalError
+        lost = postgres.forget_stop(connection)
+    else:
+        is_open, lost = True, False
+    if lost:
         tidy(connection, connection.rollback)
         raise error(LOST)
     try:
-        return execute(connection, call)
-    except Cancelled:
+        make_call(connection, call)
+    except Cancelled:  # after which each framework takes the transaction to be over
         with suppress(Exception):  # the connection is broken, which has the same effect
             tidy(connection, connection.rollback)
         raise
+    if is_open:
+        note_commit()
+    return bool(is_open)
 
 
 def is_sound(connection: Any) -> bool:
-    """Whether `connection` is known to be in step with its database after a `Cancelled`."""
+    """Whether `connection` is known to be in step with its database after a stop."""
     connection = _unwrapped(connection)
-    driver = driver_for(connection)
-    return _is_sqlite(connection) or (driver is not None and driver.status() in BETWEEN_STATEMENTS)
+    if _is_postgres(connection):
+        return postgres.status(connection) in (IDLE, IN_TRANSACTION, FAILED)
+    return _is_sqlite(connection)
 
 
-def _lost_transaction(connection: Any) -> type[Exception] | None:
-    """The driver's class of error, if a stop has taken a part of the open transaction."""
+def fetcher(cursor: Any) -> Callable[[Callable[[], T]], T] | None:
+    """What makes a fetch of `cursor`. None if that has its rows already, or is patched itself."""
+    connection = _unwrapped(getattr(cursor, "connection", None))
     if _is_sqlite(connection):
-        return connection.OperationalError if sqlite_calls().forget_stop(connection) else None
-    driver = driver_for(connection)
-    return connection.InternalError if driver and postgres.forget_stop(driver) else None
+        run = sqlite.handlers_of(id(connection)).run
+        # One row takes less time than a check would, so only the progress handler asks.
+        return lambda call: run(connection, call, None if last_entered() is OUTSIDE else stoppable)
+    if is_psycopg2(connection) and cursor.name is not None:
+        return partial(execute, connection)
+    return None
+
+
+def close(cursor: Any, call: Callable[[], T]) -> T:
+    connection = _unwrapped(cursor.connection)
+    if _is_sqlite(connection):
+        return sqlite.run(connection, call, None)
+    return tidy(connection, call)
 
 
 def _unwrapped(connection: Any) -> Any:
@@ -100,8 +116,5 @@ def _is_sqlite(connection: Any) -> bool:
     return isinstance(connection, getattr(sys.modules.get("_sqlite3"), "Connection", ()))
 
 
-@cache
-def sqlite_calls() -> Any:
-    from . import sqlite  # late, since Python can be built without it
-
-    return sqlite
+def _is_postgres(connection: Any) -> bool:
+    return is_psycopg(connection) or is_psycopg2(connection)

@@ -21,8 +21,8 @@ Send = Callable[[Callable[[], object]], object]
 _PATIENCE = 30  # seconds for which a request waits, where libpq lets it give up
 
 
-def for_psycopg(pgconn: Any) -> Send:
-    psycopg = sys.modules["psycopg"]
+def for_psycopg(connection: Any) -> Send:
+    psycopg, pgconn = sys.modules["psycopg"], connection.pgconn
     if hasattr(psycopg, "capabilities") and psycopg.capabilities.has_cancel_safe():
         return partial(_poll, pgconn.cancel_conn())
     if psycopg.pq.__impl__ == "python":  # on ctypes, which releases the GIL
@@ -97,7 +97,7 @@ def _in_native_thread(cancel: Callable[[], object], done: Callable[[], object]) 
     """Under gevent an ordinary thread is a greenlet, in which C code would block all the others."""
 
     def run() -> None:
-        with suppress(Exception):  # the request is repeated for as long as the statement runs
+        with suppress(Exception):  # the request is repeated if the statement runs on
             cancel()
         done()
 
