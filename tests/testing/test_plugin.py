@@ -111,20 +111,16 @@ def run_pytest(tmp_path):
     return run
 
 
-def test_installing_stopcard_provides_the_manual_clock_fixture(run_pytest):
-    assert "3 passed in" in run_pytest(MANUAL)
-
-
-def test_runners_keep_real_time_under_the_virtual_time_fixture(run_pytest):
+def test_both_fixtures_need_no_set_up_and_the_runners_keep_real_time(run_pytest):
     plugins = ["timeout", "hypothesispytest"]
     options = ["--timeout=60", "--session-timeout=100", "--durations=0", "--durations-min=0"]
     if find_spec("xdist"):
         plugins.append("xdist")
         options.append("-n1")
-    output = run_pytest(PLAIN, *plugins, options=options)
-    assert "4 passed, 1 xfailed in" in output, output
+    output = run_pytest(MANUAL + PLAIN, *plugins, options=options)
+    assert "7 passed, 1 xfailed in" in output, output
     durations = re.findall(r"^(\S+)s (?:setup|call|teardown) ", output, re.MULTILINE)
-    assert len(durations) == 15 and all(0 <= float(each) < 60 for each in durations), output
+    assert len(durations) == 24 and all(0 <= float(each) < 60 for each in durations), output
 
 
 def test_virtual_time_with_anyios_plugin(run_pytest):

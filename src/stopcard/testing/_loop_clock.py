@@ -82,11 +82,20 @@ class _LoopTimer:
 
     def cancel(self) -> None:
         self._fire = None
-        self._loop.call_soon(lambda: self._handle and self._handle.cancel())
+        self._loop.call_soon(self._unset)
 
     def _set(self, schedule: Callable[[Work], TimerHandle]) -> None:
         if self._fire is not None:
-            self._handle = schedule(lambda: (fire := self._fire) and fire())
+            self._handle = schedule(self._ring)
+
+    def _unset(self) -> None:
+        if self._handle is not None:
+            self._handle.cancel()
+            self._handle = None
+
+    def _ring(self) -> None:
+        if (fire := self._fire) is not None:
+            fire()
 
 
 def _schedule_on_trio(when: float, work: Work) -> TimerHandle:
