@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
+import urllib3
 
 from stopcard import (
     CancellationSource,
@@ -179,6 +180,8 @@ async def test_stop_ends_a_wait_for_the_pool_and_takes_no_slot(connect, server, 
 @both_ways
 @pytest.mark.parametrize("stall", ["plain", "connect", "handshake", "tunnel", "tls-in-tls"])
 async def test_stop_ends_a_request_through_a_proxy(connect, serve, stall, by):
+    if stall == "connect" and urllib3.__version__ < "2" and sys.version_info < (3, 11, 4):
+        pytest.skip("http.client leaks the socket of any failed CONNECT")
     proxy, origin = serve(tls=stall == "tls-in-tls"), serve(tls=stall != "plain")
     proxy.mute, origin.mute = stall == "connect", stall == "handshake"
     client = connect(proxy=proxy.url, size=1)
