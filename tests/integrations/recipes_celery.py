@@ -14,7 +14,7 @@ from tests.integrations.recipes import recipe
 
 patch_blocking()
 manual = recipe("Celery", "workers.md")
-manual.GRACE = 0.1
+manual.GRACE = 1.5  # until prefork's event loop has ended, which could leave a result half read
 app = Celery(broker=os.environ["STOPCARD_TEST_BROKER"], backend=os.environ["STOPCARD_TEST_BROKER"])
 
 

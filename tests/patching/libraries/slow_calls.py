@@ -102,7 +102,7 @@ _PLACES = [
     ("a slow lookup", _lookup, HTTP),
     ("a dripping body", partial(_http, "/body"), HTTP),
     ("a dripping body with no length", partial(_http, "/eof"), HTTP),
-    ("a dripping body over TLS", partial(_http, "/eof", tls=True), _PYOPENSSL),
+    ("a dripping body over TLS", partial(_http, "/body", tls=True), _PYOPENSSL),
     ("a full send buffer", _upload, ["requests"]),
     ("a streamed answer", partial(_http, "/answer"), _SDKS),
     ("Retry-After", partial(_http, "/busy/after=50"), _SDKS),
