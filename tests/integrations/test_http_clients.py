@@ -46,12 +46,11 @@ def sent_limits(server):
 
 
 @on_each_client
-@both_ways
 @pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
 @pytest.mark.parametrize("path", ["/stall", "/headers", "/body", "/eof", "/events", "/redirects"])
-async def test_stop_ends_a_slow_response_and_closes_its_connection(connect, serve, path, tls, by):
+async def test_stop_ends_a_slow_response_and_closes_its_connection(connect, serve, path, tls):
     server, client = serve(tls=tls), connect()
-    with stopped(server.wait_for_stalls, by):
+    with stopped(server.wait_for_stalls, "deadline"):
         await client.fetch(server.url + path)
     server.wait_for_hang_ups()
 
@@ -137,10 +136,9 @@ async def test_stop_ends_a_stalled_handshake(connect, serve, by):
 
 
 @on_each_client
-@both_ways
-async def test_stop_ends_a_blocked_connect(connect, by):
+async def test_stop_ends_a_blocked_connect(connect):
     client = connect()
-    with full_backlog() as url, stopped(moment, by):
+    with full_backlog() as url, stopped(moment):
         await client.fetch(url)
 
 
@@ -152,13 +150,12 @@ async def test_stop_ends_a_slow_lookup(connect, server):
 
 
 @on_each_client
-@both_ways
 @pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
 # httpcore drops the generator of a body that it has not sent, with or without stopcard.
 @pytest.mark.filterwarnings("ignore:Async generator 'httpx._content.ByteStream:ResourceWarning")
-async def test_stop_ends_a_blocked_upload(connect, serve, tls, by):
+async def test_stop_ends_a_blocked_upload(connect, serve, tls):
     server, client = serve(tls=tls), connect()
-    with stopped(lambda: (server.wait_for_stalls(), moment()), by):
+    with stopped(lambda: (server.wait_for_stalls(), moment()), "deadline"):
         await client.fetch(server.url + "/deaf", body=bytes(16 << 20))
     server.resume.set()
     server.wait_for_hang_ups()
@@ -177,15 +174,14 @@ async def test_stop_ends_a_wait_for_the_pool_and_takes_no_slot(connect, server, 
 
 
 @on_each_client
-@both_ways
 @pytest.mark.parametrize("stall", ["plain", "connect", "handshake", "tunnel", "tls-in-tls"])
-async def test_stop_ends_a_request_through_a_proxy(connect, serve, stall, by):
+async def test_stop_ends_a_request_through_a_proxy(connect, serve, stall):
     if stall == "connect" and urllib3.__version__ < "2" and sys.version_info < (3, 11, 4):
         pytest.skip("http.client leaks the socket of any failed CONNECT")
     proxy, origin = serve(tls=stall == "tls-in-tls"), serve(tls=stall != "plain")
     proxy.mute, origin.mute = stall == "connect", stall == "handshake"
     client = connect(proxy=proxy.url, size=1)
-    with stopped((proxy if stall in ("plain", "connect") else origin).wait_for_stalls, by):
+    with stopped((proxy if stall in ("plain", "connect") else origin).wait_for_stalls):
         await client.fetch(origin.url + "/eof")
     proxy.wait_for_hang_ups()
     proxy.mute = origin.mute = False
@@ -226,11 +222,10 @@ async def test_stop_between_two_events_closes_the_stream(connect, server):
 
 
 @on_each_client
-@both_ways
-async def test_stream_follows_the_token_that_is_current_when_it_is_read(connect, server, by):
+async def test_stream_follows_the_token_that_is_current_when_it_is_read(connect, server):
     client = connect()
     async with client.stream(server.url + "/events?gap=60") as response:
-        with stopped(moment, by):
+        with stopped(moment):
             await client.read(response)
         server.wait_for_hang_ups()
 

@@ -11,6 +11,7 @@ import pytest
 
 from stopcard import CancellationSource, Cancelled, DeadlineBudget, DeadlineExceeded, scope
 from stopcard.testing import sweep, sweep_async
+from tests.frameworks import ONE_LOOP
 from tests.integrations.http_clients import library, moment, no_proxies, serve, server, stopped  # noqa: F401
 from tests.integrations.slow_server import PATIENCE, Http2Server, client_context
 from tests.patching.libraries.uses import chat, loopback_only, sdk_client
@@ -300,7 +301,7 @@ async def test_http2_stop_spares_the_shared_connection_until_its_last_request_en
         await anyio.to_thread.run_sync(server.wait_for_hang_ups)
 
 
-@pytest.mark.only("asyncio-uvloop", "trio")
+@pytest.mark.only("trio")  # test_http_pools.py has the like for asyncio
 @pytest.mark.parametrize("lib", ["httpx2"], indirect=True)  # one, since it takes seconds
 async def test_http2_stop_at_any_await_spares_a_request_beside_it(lib, serve):
     server = serve(Http2Server)
@@ -371,7 +372,7 @@ def test_stop_ends_a_blocked_http2_write(lib, serve, shared):
         assert client.get(server.url + "/ok").text == "ok"
 
 
-@pytest.mark.only("asyncio", "trio")
+@pytest.mark.only(ONE_LOOP, "trio")
 async def test_stop_ends_a_blocked_async_http2_write(lib, serve, shared):
     server = serve(Http2Server)
     async with lib.AsyncClient(**options(lib, 2, http2=True, timeout=None)) as client:

@@ -95,5 +95,5 @@ def _refreshing_time_left(original: Function) -> Function:
     return request
 
 
-install_patches("urllib3")
+install_patches("urllib3", "pyopenssl")
 install([Patch("urllib3.connection:HTTPConnection.request", _refreshing_time_left)])

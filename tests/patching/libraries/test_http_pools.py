@@ -105,7 +105,7 @@ def test_answer_to_another_threads_request_is_not_taken_for_a_hang_up(server, mo
 
 
 @both
-@pytest.mark.only("asyncio")
+@pytest.mark.only(ONE_LOOP)
 @pytest.mark.parametrize("way", ["tls", "http2"])
 async def test_stop_at_any_turn_of_the_loop_ends_a_stock_async_request_alone(serve, name, way):
     async def cancel_after(turns):
