@@ -12,12 +12,12 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from concurrent import futures
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stopcard import CancellationSource, Cancelled, scope
 from stopcard.integrations.executors import ProcessPoolExecutor
+from tests.benchmarks.timing import row, show, table
 
 
 def spin(seconds):
@@ -84,37 +84,39 @@ def lateness(submit):
     return time.perf_counter() - began - 0.05
 
 
-def compare(method):
+@contextmanager
+def ours(context):
+    def submit(function, args, timeout):
+        with scope(CancellationSource(timeout=timeout).token):
+            return pool.submit(function, *args)
+
+    with ProcessPoolExecutor(2, context, grace=0) as pool:
+        yield submit
+
+
+@contextmanager
+def pebbles(context):
     import pebble
 
-    def submit_ours(function, args, timeout):
-        with scope(CancellationSource(timeout=timeout).token):
-            return ours.submit(function, *args)
+    with pebble.ProcessPool(2, context=context) as pool:
+        yield lambda function, args, timeout: pool.schedule(function, args, timeout=timeout)
 
-    context = multiprocessing.get_context(method)
-    with (
-        ProcessPoolExecutor(2, context, grace=0) as ours,
-        pebble.ProcessPool(2, context=context) as theirs,
-        futures.ProcessPoolExecutor(2, context) as standard,
-    ):
-        pools = {
-            "stopcard": submit_ours,
-            "Pebble": lambda fn, args, timeout: theirs.schedule(fn, args, timeout=timeout),
-            "the standard pool, which cannot kill": lambda fn, args, _: standard.submit(fn, *args),
-        }
-        times = {name: ([], []) for name in pools}
-        for _ in range(7):
-            for name, submit in pools.items():
-                times[name][0].append(time_per_job(submit, 1000, one_by_one=False))
-                times[name][1].append(time_per_job(submit, 300, one_by_one=True))
-        print("| pool | a job among 1,000 | a job alone | overdue: median | worst of 20 |")
-        print("|---|---|---|---|---|")
-        for name, submit in pools.items():
-            cells = [f"{statistics.median(each) * 1e6:.0f} us" for each in times[name]]
-            if "standard" not in name:
-                late = [lateness(submit) for _ in range(20)]
-                cells += [f"{each(late) * 1e3:.1f} ms" for each in (statistics.median, max)]
-            print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+def compare(method):
+    """In turns, so that a noisy moment hits both, and never at once."""
+    context, pools = multiprocessing.get_context(method), {"stopcard": ours, "Pebble": pebbles}
+    samples = {name: ([], [], []) for name in pools}
+    for _ in range(7):
+        for name, (among_many, alone, late) in samples.items():
+            with pools[name](context) as submit:
+                late += [lateness(submit) for _ in range(3)]
+                time_per_job(submit, 1000, one_by_one=False)  # while the last worker starts
+                among_many.append(time_per_job(submit, 1000, one_by_one=False))
+                alone.append(time_per_job(submit, 300, one_by_one=True))
+    columns = "a job among 1,000", "a job alone", "an overdue job ends after", "at worst, of 21"
+    table("A job that can be killed, on two workers: medians", "pool", *columns)
+    for name, (*times, late) in samples.items():
+        row(name, *(show(statistics.median(each)) for each in (*times, late)), show(max(late)))
 
 
 def main(kills="2000", method=None):

@@ -211,7 +211,6 @@ def test_what_cannot_cross_over_says_so_and_the_worker_goes_on(pool, function, m
         ("grace", "1", TypeError),
         ("grace", math.nan, ValueError),
         ("max_workers", 0, ValueError),
-        ("max_workers", "2", TypeError),
         ("max_tasks_per_child", -1, ValueError),
         ("initializer", 1, TypeError),
     ],
@@ -249,6 +248,21 @@ def test_grace_kills_a_job_that_never_checks_and_what_it_started_and_no_other(me
         until(lambda: not alive(helper))
         (tmp_path / "go").touch()
         assert beside.result() == "found"
+
+
+def test_kill_loses_nothing_that_an_earlier_job_has_printed(tmp_path):
+    source = f"""
+        import multiprocessing
+        from stopcard.integrations.executors import ProcessPoolExecutor
+        if __name__ == "__main__":
+            context = multiprocessing.get_context("{QUICKEST_START}")
+            with ProcessPoolExecutor(1, context, grace=0) as pool:
+                pool.submit(print, "earlier").result()
+                with stage("overdue", limit=0.05, optional=True):
+                    pool.submit(sum, range(10**15)).result()
+    """
+    with program(tmp_path, source) as child:
+        assert child.finish() == (0, ["earlier"])
 
 
 def test_job_that_ends_within_its_grace_keeps_its_worker(started):

@@ -104,6 +104,23 @@ def test_communicate_has_what_a_stopped_read_has_left(timeout):
         assert child.communicate(timeout=timeout) == ("bé", None)
 
 
+@pytest.mark.parametrize("timeout", [None, LONG])
+def test_communicate_keeps_the_output_of_a_child_that_closes_it_and_lives_on(timeout):
+    code = "import os, time; os.write(1, b'all'); os.close(1); time.sleep(1000)"
+    with patch_blocking(), subprocess.Popen([sys.executable, "-Sc", code], stdout=PIPE) as child:
+        assert child.stdout.peek() == b"all"
+        stop(child.communicate)
+        child.kill()
+        assert child.communicate(timeout=timeout) == (b"all", None)
+
+
+@not_on_windows("non-blocking pipes before 3.12")
+def test_non_blocking_pipe_stays_so():
+    with echo() as (child, _), time_limit(LONG):
+        os.set_blocking(child.stdout.fileno(), False)
+        assert (child.stdout.read(), child.stdout.readline()) == (None, b"")
+
+
 def test_deadline_is_an_ordinary_error_of_the_read():
     with echo() as (child, _), pytest.raises(DeadlineExceeded), time_limit(0.1):
         with pytest.raises(Interrupted):

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import multiprocessing
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +19,7 @@ from stopcard import CancellationToken, Cancelled, Interrupted, current_token, s
 from .._tokens.arguments import require_callable
 from ._processes.jobs import Job, Jobs, wait_out
 from ._processes.parent import ProcessJobs, Worker, default_context, name_of, pack
-from ._processes.stopping import ctrl_c_deferred, grace_seconds
+from ._processes.stopping import grace_seconds
 from ._processes.to_thread import to_thread
 from ._processes.worker import Setup, checked
 
@@ -36,24 +34,20 @@ class _Pool(futures.Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """As in the standard pool. Ctrl-C during the wait stops the jobs, and waits for them."""
-        jobs = self._jobs
-        jobs.close()
+        super().shutdown(wait=False)
+        self._jobs.close()
         if cancel_futures:
-            for job in jobs.unfinished():
+            for job in self._jobs.unfinished():
                 job.cancel()
         try:
             # Not in `Thread.join`: before 3.13, Ctrl-C there makes it take the thread for dead.
+            if wait and threading.current_thread() is threading.main_thread():
+                wait_out([self._jobs])
             if wait:
-                wait_out([jobs])
+                super().shutdown()
+                self._jobs.join()
         except Interrupted as stop:  # under `patch_blocking`
             raise Cancelled(stop.token) from stop
-        finally:
-            try:
-                with shield(None):
-                    self._end(wait=wait and all(job.done() for job in jobs.unfinished()))
-            except KeyboardInterrupt:
-                jobs.give_up()
-                raise
 
     def __exit__(
         self,
@@ -67,10 +61,6 @@ class _Pool(futures.Executor):
             self.shutdown()
         if error is None:
             self._jobs.check()
-
-    def _end(self, *, wait: bool) -> None:
-        """Have the pool's threads end after the last job."""
-        raise NotImplementedError
 
 
 def _interrupts(error: BaseException) -> bool:
@@ -116,9 +106,6 @@ class ThreadPoolExecutor(_Pool, futures.ThreadPoolExecutor):
         job.queue()
         inner.add_done_callback(partial(_fail_if_broken, job))
 
-    def _end(self, *, wait: bool) -> None:
-        futures.ThreadPoolExecutor.shutdown(self, wait)
-
 
 def _in_pool_thread(job: Job[T], context: Context, call: Callable[[], T]) -> None:
     for variable, value in copy_context().items():  # what the initializer has set
@@ -156,28 +143,25 @@ class ProcessPoolExecutor(_Pool, futures.ProcessPoolExecutor):
         draining: CancellationToken | None = None,
         grace: float | timedelta | None = None,
     ) -> None:
-        # Not the standard `__init__`: its workers share one queue, which a kill would corrupt.
-        _require_count(max_workers, "max_workers")
-        _require_count(max_tasks_per_child, "max_tasks_per_child")
-        if max_tasks_per_child is not None:
-            mp_context = mp_context or multiprocessing.get_context("spawn")
-            if mp_context.get_start_method() == "fork":
-                raise ValueError("max_tasks_per_child is incompatible with the 'fork' start method")
-        if initializer is not None:
-            require_callable(initializer, "initializer")
-            initializer = partial(initializer, *initargs)
         seconds = grace_seconds(grace)
-        # Schedulers such as dask's read this name.
-        self._max_workers = max_workers or getattr(os, "process_cpu_count", os.cpu_count)() or 1
+        if mp_context is None and max_tasks_per_child is None:
+            mp_context = default_context()
+        super().__init__(
+            max_workers, mp_context, initializer, initargs, max_tasks_per_child=max_tasks_per_child
+        )
+        # That has checked the arguments. Its workers would share one queue, which a kill corrupts.
+        super(_Pool, self).shutdown()
+        initialize = initializer and partial(initializer, *initargs)
+        setup = Setup(has_own_group=seconds < math.inf, initializer=initialize)
         self._jobs = ProcessJobs(
-            mp_context or default_context(),
-            Setup(has_own_group=seconds < math.inf, initializer=initializer),
+            vars(self)["_mp_context"],
+            setup,
             grace=seconds,
-            size=self._max_workers,
+            size=vars(self)["_max_workers"],
             jobs_per_process=max_tasks_per_child,
             draining=draining,
         )
-        weakref.finalize(self, self._jobs.dismiss_workers)
+        weakref.finalize(self, self._jobs.close)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> futures.Future[T]:
         """Queue `fn(*args, **kwargs)`. Raises `Cancelled` if the current token is requested."""
@@ -193,18 +177,6 @@ class ProcessPoolExecutor(_Pool, futures.ProcessPoolExecutor):
         self._jobs.give_up()
 
     terminate_workers = kill_workers  # since they ignore SIGTERM
-
-    def _end(self, *, wait: bool) -> None:
-        self._jobs.dismiss_workers()
-        if wait:
-            self._jobs.join()
-
-
-def _require_count(count: object, name: str) -> None:
-    if count is not None and not hasattr(count, "__index__"):
-        raise TypeError(f"{name} must be an integer or None, not {count!r}")
-    if count is not None and count.__index__() <= 0:
-        raise ValueError(f"{name} must be greater than 0")
 
 
 def run_in_process(fn: Callable[..., T], /, *args: Any, grace: float | timedelta | None = 1) -> T:
@@ -223,21 +195,7 @@ def run_in_process(fn: Callable[..., T], /, *args: Any, grace: float | timedelta
     packed = b"" if forks else pack(call)
     jobs = Jobs(holds_up_exit=not threading.current_thread().daemon)
     setup = Setup(has_own_group=True, inherited_call=call if forks else None)
-    worker = Worker(context, setup, jobs, grace_seconds(grace))
+    worker = Worker(jobs, context, setup, grace_seconds(grace))
     job: Job[T] = jobs.submit(Job.queue)
-    with shield(None):  # a stop reaches the child, and comes back from it
-        try:
-            with ctrl_c_deferred():
-                worker.start()
-            if worker.make_ready(lambda: not job.done()) and job.start():
-                worker.do(job, packed, name_of(fn))
-                worker.dismiss(job.token)
-        except BaseException as error:
-            jobs.stop(type(error).__name__)
-            job.fail(error)
-            if worker.jobs_begun:
-                worker.dismiss(job.token)  # until the next Ctrl-C
-            raise
-        finally:
-            worker.kill()
+    Context().run(worker.do_only, job, packed, name_of(fn))  # a stop comes back from the child
     return job.result()

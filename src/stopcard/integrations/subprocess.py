@@ -12,8 +12,9 @@ from functools import partial
 from subprocess import PIPE, CompletedProcess, TimeoutExpired
 from typing import Any
 
-from stopcard import CancellationSource, Cancelled, current_token, scope, shield
+from stopcard import CancellationSource, Cancelled, SystemClock, current_token, scope, shield
 
+from .._tokens.durations import SECOND, optional_ns
 from .._tokens.system import Bell, Countdown
 from ..patching._catalog import install_for_own_calls
 from ..patching._stdlib.subprocess import close_pipes
@@ -23,6 +24,8 @@ from ._processes.stopping import ctrl_c_deferred, grace_seconds
 __all__ = ["run"]
 
 _Argument = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+_Outputs = Sequence[Any]  # `stdout` and `stderr`, each bytes, text or None
+_AsText = Callable[[io.BytesIO], io.TextIOWrapper]
 
 _SLICE = 0.005  # between two looks at a group that is ending
 _KILL_PATIENCE = 1.0  # a kill does not end a process that is stuck in the kernel
@@ -52,8 +55,7 @@ def run(
     _ask_for_pipes(options, has_input=input is not None, capture_output=capture_output)
     as_text = _take_text_options(options)
     data = _encoded(input, as_text) if input else None
-    if timeout is not None and not isinstance(timeout, int | float):
-        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
+    optional_ns(timeout, "timeout")  # so that a bad one starts no child
     install_for_own_calls(*_patches_for_communicate())
     tree = None
     try:
@@ -88,9 +90,6 @@ def _ask_for_pipes(options: dict[str, Any], *, has_input: bool, capture_output: 
         options["stdout"] = options["stderr"] = PIPE
 
 
-_AsText = Callable[[io.BytesIO], io.TextIOWrapper]
-
-
 def _take_text_options(options: dict[str, Any]) -> _AsText | None:
     """The pipes stay binary, since the output before a stop may end within a character."""
     names = "encoding", "errors", "text", "universal_newlines", "bufsize"
@@ -118,37 +117,35 @@ def _patches_for_communicate() -> list[str]:
     return ["_stdlib.subprocess", waits, *(["_libraries.gevent"] * ("gevent" in sys.modules))]
 
 
-def _communicate(
-    process: subprocess.Popen[bytes], data: bytes | None, timeout: float | None
-) -> Any:
-    """Through a source, so that a deadline raises plain `Cancelled`, as from stopcard's waits."""
-    token, source = current_token(), CancellationSource()
+def _communicate(process: Any, data: bytes | None, timeout: float | None) -> _Outputs:
+    """Under a source, so that a deadline raises plain `Cancelled`, as stopcard's waits do."""
+    token, source = current_token(), CancellationSource(timeout=timeout, clock=SystemClock())
+    vars(process)["_sigint_wait_secs"] = 0  # Ctrl-C has not reached the child, so it will not end
     with suppress(Cancelled), shield(None), scope(source.token), OwnCalls():
         with token.register(source.cancel):
-            return process.communicate(data, timeout)
+            return list(process.communicate(data))
     token.check()
+    raise TimeoutExpired(process.args, timeout or 0)
 
 
-def _end(tree: "Tree", grace: float) -> Any:
+def _end(tree: "Tree", grace: float) -> _Outputs:
     """End the group, and return the child's output and errors so far."""
-    process, outputs = tree.process, None
+    process = tree.process
     stdin, process.stdin = process.stdin, None  # the child gets no more, nor a false end of input
-    partial_outputs: Any = None, None
 
-    def read(seconds: float) -> None:
-        nonlocal outputs, partial_outputs
+    def read(seconds: float) -> _Outputs:
         try:
-            outputs = outputs or process.communicate(timeout=seconds)
+            return process.communicate(timeout=seconds)
         except TimeoutExpired as expired:
-            partial_outputs = expired.stdout, expired.stderr
+            return expired.stdout, expired.stderr
 
     def ends_within(seconds: float) -> bool:
         for pause in Countdown(seconds).slices(_SLICE):
+            this_slice = Countdown(pause)
             read(pause)  # or a child with last words would block on its pipes
             if not tree.lives():
                 return True
-            if outputs:
-                Bell().wait(round(pause * 1e9))
+            Bell().wait(round(this_slice.at_most(pause) * SECOND))
         return False
 
     gone = False
@@ -160,9 +157,9 @@ def _end(tree: "Tree", grace: float) -> Any:
             if not gone:
                 tree.kill()
                 ends_within(_KILL_PATIENCE)
-            read(_LAST_WORDS)
+            outputs = read(_LAST_WORDS)
             close_pipes(stdin, process.stdout, process.stderr)
-    return outputs or partial_outputs
+    return outputs
 
 
 class _Group:

@@ -45,25 +45,20 @@ class Job(futures.Future[T]):
         self._turn = threading.Lock()
         self._queued = True
         self._watched: list[CancellationToken] = []
-        self._withdraw: Callable[[], object] | None = None
 
-    def queue(self, withdraw: Callable[[], object] | None = None) -> None:
-        """The job waits for a worker. If it ends before one takes it, `withdraw` is called."""
+    def queue(self) -> None:
+        """The job waits for a worker, and meanwhile watches its tokens."""
         with self._turn:
-            if queued := self._queued:
-                self._withdraw = withdraw
-                for token in (self.outer.token, self._stop, self._draining):
-                    if token is not NEVER:
-                        self._watched.append(token)
-                        watch(token, self)
-        if queued and self._is_unwanted():
-            self._refuse()
+            for token in (self.outer.token, self._stop, self._draining):
+                if token is not NEVER and self._queued:
+                    self._watched.append(token)
+                    watch(token, self)
+        self._refuse_if_unwanted()
 
     def start(self) -> bool:
         """For the worker: whether to run the job."""
-        if self._is_unwanted():
-            self._refuse()
-        return self._dequeue(taken=True)
+        self._refuse_if_unwanted()
+        return self._dequeue()
 
     def run(self, context: Context, call: Callable[[], T]) -> None:
         """Do the job on this thread, in `context`: a copy of the submitter's that is used once."""
@@ -78,14 +73,14 @@ class Job(futures.Future[T]):
 
     def fail(self, error: BaseException) -> None:
         """End with `error`, unless the job has ended already."""
-        self._dequeue(taken=False)
+        self._dequeue()
         self.was_stopped = self.refused or ns_left(self.token) == 0
         with suppress(futures.InvalidStateError):
             self.set_exception(error)
 
     def cancel(self) -> bool:
         if cancelled := super().cancel():
-            self._dequeue(taken=False)  # which tells `wait` and `as_completed`
+            self._dequeue()  # which tells `wait` and `as_completed`
         return cancelled
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
@@ -93,7 +88,8 @@ class Job(futures.Future[T]):
 
     def result(self, timeout: float | None = None) -> T:
         try:
-            self.exception(timeout)
+            if not self.done():
+                self.exception(timeout)
             return super().result()
         finally:
             del self  # the error's traceback holds this frame
@@ -103,37 +99,35 @@ class Job(futures.Future[T]):
         if not holds_up_signals(vars(threading)["_allocate_lock"]()):
             return super().exception(timeout)
         for seconds in Countdown(timeout).slices(SIGNAL_SLICE / SECOND):
-            with suppress(TimeoutError):
+            try:
                 return super().exception(seconds)
+            except TimeoutError:
+                pass
         raise TimeoutError
 
     def wake(self) -> None:
         # Not here: this may be a signal handler, on a thread that holds one of the future's locks.
         if self._queued:
-            SYSTEM.call_at(0, self._refuse)
+            SYSTEM.call_at(0, self._refuse_if_unwanted)
 
-    def _is_unwanted(self) -> bool:
-        return ns_left(self.token) == 0 or ns_left(self._draining) == 0
-
-    def _refuse(self) -> None:
+    def _refuse_if_unwanted(self) -> None:
+        if ns_left(self.token) != 0 and ns_left(self._draining) != 0:
+            return
         with self._turn:
             if not self._queued:
                 return
             self.refused = True
         self.fail(Cancelled(self.token if self.token.requested else self._draining))
 
-    def _dequeue(self, *, taken: bool) -> bool:
+    def _dequeue(self) -> bool:
         """End the job's wait. Return whether this call has done so, and the job may run."""
         with self._turn:
             if not self._queued:
                 return False
             self._queued = False
-            withdraw, self._withdraw = self._withdraw, None
             running = self.set_running_or_notify_cancel()
         while self._watched:
             unwatch(self._watched.pop(), self)
-        if withdraw is not None and not taken:
-            withdraw()
         return running and not self.refused
 
     def _call_in_block(self, call: Callable[[], T]) -> T:
@@ -156,7 +150,6 @@ class Jobs:
         self._jobs: dict[Job[Any], None] = {}  # in order
         self._stop = CancellationSource()
         self._has_stopped_a_job = False
-        self.closed = False
         self.given_up = False
         if holds_up_exit:
             with _pools_lock:
@@ -164,7 +157,6 @@ class Jobs:
 
     def submit(self, enqueue: Callable[[Job[T]], object]) -> Job[T]:
         """Make a job under the current token, which `enqueue` hands to the workers."""
-        self.require_open()
         check()
         self._draining.check()
         job: Job[T] = Job(self._stop.token, self._draining)
@@ -176,10 +168,6 @@ class Jobs:
             job.fail(error)
             raise
         return job
-
-    def require_open(self) -> None:
-        if self.closed:
-            raise RuntimeError("cannot schedule new futures after shutdown")
 
     def unfinished(self) -> list[Job[Any]]:
         return list(self._jobs.copy())
@@ -194,11 +182,10 @@ class Jobs:
         self._stop.cancel(reason)
 
     def close(self) -> None:
-        """Take no more jobs."""
-        self.closed = True
+        """Have the workers end after the last job. The standard thread pool sees to its own."""
 
-    def dismiss_workers(self) -> None:
-        """Have them end after the last job. The standard thread pool sees to its own."""
+    def join(self) -> None:
+        """Wait until those workers have ended."""
 
     def give_up(self) -> None:
         """Stop waiting for jobs that do not heed their token."""
@@ -239,7 +226,7 @@ def _at_exit() -> None:
     with _pools_lock:
         Jobs.exiting = True
         for pool in _pools:
-            pool.dismiss_workers()
+            pool.close()
 
 
 def _forget_all() -> None:

@@ -72,7 +72,7 @@ class Worker:
     It is killed `grace` seconds after its job's stop, or when `jobs` are given up.
     """
 
-    def __init__(self, context: BaseContext, setup: Setup, jobs: Jobs, grace: float) -> None:
+    def __init__(self, jobs: Jobs, context: BaseContext, setup: Setup, grace: float) -> None:
         self._context, self._setup, self._jobs, self._grace = context, setup, jobs, grace
         self._process: Any = None  # a `Process` of any start method
         self._is_ready = False
@@ -135,6 +135,23 @@ class Worker:
         death = BrokenProcessPool(f"the process for {name} {self.kill()} before it had a result")
         return job.fail(Cancelled(job.token) if job.token.requested else death)
 
+    def do_only(self, job: Job[Any], call: bytes, name: str) -> None:
+        """Start a process for the queued `job`, and return once that process has gone."""
+        try:
+            with ctrl_c_deferred():
+                self.start()
+            if self.make_ready(lambda: not job.done()) and job.start():
+                self.do(job, call, name)
+                self.dismiss(job.token)
+        except BaseException as error:
+            self._jobs.stop(type(error).__name__)
+            job.fail(error)
+            if self.jobs_begun:
+                self.dismiss(job.token)  # until the next Ctrl-C
+            raise
+        finally:
+            self.kill()
+
     def dismiss(self, token: CancellationToken = NEVER) -> None:
         """Let the process exit, and wait. After a stop of its last job's `token`, kill the rest."""
         if (process := self._process) is None:
@@ -182,7 +199,7 @@ class Worker:
         """The next message, or None if the process has gone or the pauses are over."""
         with suppress(EOFError, OSError):
             for seconds in pauses:
-                if self._line.poll(pause(seconds)):
+                if worker.is_readable(self._line, seconds):
                     return self._line.recv_bytes()
                 if self._process.exitcode is not None and not self._line.poll():
                     break  # somebody else's fork holds the line open
@@ -278,19 +295,20 @@ class ProcessJobs(Jobs):
         draining: CancellationToken | None,
     ) -> None:
         super().__init__(draining)
-        self._context, self._setup, self._grace = context, setup, grace
+        self._worker_args = context, setup, grace
         self._forks = context.get_start_method() == "fork"
         self._size, self._jobs_per_process = size, jobs_per_process
         self._queue: queue.SimpleQueue[tuple[Job[Any], Callable[[], object]] | None]
         self._queue = queue.SimpleQueue()
         self._lock = threading.RLock()  # so that no job is queued behind the None that ends it
+        self._closed = False
         self._threads: list[threading.Thread] = []
         self._broken: BrokenProcessPool | None = None
 
     def enqueue(self, call: Callable[[], object], job: Job[Any]) -> None:
         with self._lock:
-            self.closed = self.closed or self.exiting
-            self.require_open()
+            if self._closed or self.exiting:
+                raise RuntimeError("cannot schedule new futures after shutdown")
             self._require_whole()
             if len(self._threads) < self._size:
                 busy = sum(not each.done() for each in self.unfinished())
@@ -298,9 +316,9 @@ class ProcessJobs(Jobs):
             job.queue()
             self._queue.put((job, call))
 
-    def dismiss_workers(self) -> None:
+    def close(self) -> None:
         with self._lock:
-            self.close()
+            self._closed = True
             self._queue.put(None)
 
     def join(self) -> None:
@@ -311,7 +329,7 @@ class ProcessJobs(Jobs):
         # The threads start last, since a process with threads should not fork.
         with ctrl_c_deferred(), ExitStack() as later:
             for _ in range(min(count, self._size - len(self._threads))):
-                each = Worker(self._context, self._setup, self, self._grace)
+                each = Worker(self, *self._worker_args)
                 each.start()
                 later.callback(self._start_thread, each)
 
@@ -327,7 +345,7 @@ class ProcessJobs(Jobs):
     def _serve(self, served: Worker) -> None:
         while True:
             # A start is slow, and should use up no job's time. A fork is quick, and best put off.
-            if not self._forks and not (self.closed and not self._jobs):
+            if not self._forks and (self._jobs or not self._closed):
                 with suppress(Exception):  # it is tried again for the next job
                     self._make_ready(served)
             if (item := self._queue.get()) is None:

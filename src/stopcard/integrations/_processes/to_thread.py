@@ -68,11 +68,16 @@ async def to_thread(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) ->
     return result
 
 
+def _queue(job: Job[Any], *, withdraw: Callable[[], object]) -> None:
+    job.add_done_callback(lambda _: job.refused and withdraw())
+    job.queue()
+
+
 async def _run_on_asyncio(loop: Loop, job: Job[Any], work: Callable[[], None]) -> None:
     task = loop.current_task()
     cancels = task.cancelling()
     queued = loop.native.run_in_executor(None, work)
-    job.queue(withdraw=lambda: loop.call_soon(queued.cancel))
+    _queue(job, withdraw=lambda: loop.call_soon(queued.cancel))
     try:
         await queued
     except BaseException:
@@ -99,7 +104,7 @@ async def _run_on_trio(loop: Loop, job: Job[Any], work: Callable[[], None]) -> N
     import trio
 
     with trio.CancelScope() as waiting:
-        job.queue(withdraw=lambda: loop.call_soon(waiting.cancel))
+        _queue(job, withdraw=lambda: loop.call_soon(waiting.cancel))
         await trio.to_thread.run_sync(work, abandon_on_cancel=True)
 
 

@@ -11,6 +11,7 @@ import _thread
 import logging
 import os
 import pickle
+import select
 import signal
 import sys
 import threading
@@ -75,11 +76,17 @@ def checked(fn: Callable[..., T], /, *args: object) -> T:
     return fn(*args)
 
 
-def pause(timeout: float) -> float:
-    """The timeout for one of a series of waits for a pipe or a process.
+def is_readable(end: Connection, timeout: float) -> bool:
+    """As `end.poll(timeout)`, which is slow to set up a selector for each wait."""
+    if sys.platform == "win32":
+        return end.poll(pause(timeout))
+    poll = select.poll()
+    poll.register(end, select.POLLIN)
+    return bool(poll.poll(timeout * 1000))
 
-    On Windows such a wait would block all of gevent's greenlets, so this lets them run instead.
-    """
+
+def pause(timeout: float) -> float:
+    """On Windows a wait for a pipe or a process blocks all greenlets, so let them run instead."""
     if sys.platform == "win32" and "gevent.monkey" in sys.modules:
         sys.modules["gevent"].sleep(0.002)
         return 0
@@ -109,6 +116,9 @@ def main(line: Connection, news: Connection, setup: Setup, patched: bool) -> Non
             _have_patch(patched=patched)
             reply = _do(call or setup.inherited_call, mirror.begin(number, due))
             mirror.end()
+            for stream in (sys.stdout, sys.stderr):  # or a later job's kill would lose this output
+                with suppress(Exception):
+                    stream.flush()
             line.send_bytes(reply)
             del call, reply
     _die_with_parent(0)
@@ -179,7 +189,7 @@ def _die_with_parent(pid: int) -> None:
 def _listen(news: Connection, mirror: _Mirror) -> None:
     with suppress(EOFError, OSError):
         while True:
-            if news.poll(pause(3600)):  # which lets other greenlets run, as a read does not
+            if is_readable(news, 3600):  # which lets other greenlets run, as a read does not
                 mirror.hear(news.recv())
     if sys.platform != "win32" and os.getpgrp() == os.getpid():
         os.killpg(0, signal.SIGKILL)

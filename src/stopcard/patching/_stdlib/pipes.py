@@ -48,9 +48,17 @@ def stoppable_stream(stream: Any) -> Any:
         return text(new, **{name: getattr(stream, name) for name in settings})
 
 
+def read_ahead(stream: Any) -> bool:
+    """Have `stream` hold the rest of its pipe, for `take_unread` too. Return whether it does."""
+    if not isinstance(raw := _raw(stream), _Pipe) or raw.closed:
+        return False
+    raw.has_unread = True
+    return raw.read_ahead()
+
+
 def take_unread(stream: Any) -> bytes:
     """Take what `stream` holds if a read of it was stopped, for a reader of its descriptor."""
-    if not getattr(_raw(stream), "was_stopped", False) or stream.closed:
+    if not getattr(_raw(stream), "has_unread", False) or stream.closed:
         return b""
     undo = _put_off.set([Cancelled()])  # so that the pipe ends here
     try:
@@ -76,7 +84,7 @@ class _Pipe(io.FileIO):
     def __init__(self, descriptor: int, mode: str) -> None:
         super().__init__(descriptor, mode)
         self.kept = bytearray()  # what a stopped call has put back, or has not sent
-        self.was_stopped = False
+        self.has_unread = False  # that `communicate` would miss, through no fault of its caller
 
     def read(self, size: int | None = -1, /) -> Any:
         if size is None or size < 0:
@@ -95,10 +103,16 @@ class _Pipe(io.FileIO):
         return len(data)
 
     def readall(self) -> Any:
-        chunks = []
-        while chunk := self.read(65536):
-            chunks.append(chunk)
-        return b"".join(chunks) if chunks else chunk
+        has_ended = self.read_ahead()
+        data, self.kept = bytes(self.kept), bytearray()
+        return data if data or has_ended else None
+
+    def read_ahead(self) -> bool:
+        """Keep all that comes. Return False if that is not all, as the pipe is non-blocking."""
+        chunk: bytes | None = b""
+        while self._wait(writing=False) and (chunk := super().read(65536)):
+            self.kept += chunk
+        return chunk is not None
 
     def write(self, data: Any, /) -> Any:
         if not self.kept and not self._calls(writing=True):
@@ -143,7 +157,7 @@ class _Pipe(io.FileIO):
             elif not is_ready(self.fileno(), writing=writing):
                 wait_until_ready(calls, self.fileno(), None, writing=writing)
         except Cancelled as stop:
-            self.was_stopped = True
+            self.has_unread = True
             if stops is None:
                 raise
             stops.append(stop)
@@ -193,7 +207,6 @@ class _Reader(io.BufferedReader):
 
 
 class _UnbufferedReader(_Pipe):
-    readall = _whole(_Pipe.readall)
     readline = _whole(_Pipe.readline)
     readlines = _whole(_Pipe.readlines)
 
@@ -207,7 +220,6 @@ class _Writing(io.IOBase):
 
 class _Writer(_Writing, io.BufferedWriter):
     write = _whole(io.BufferedWriter.write)
-    writelines = _whole(io.BufferedWriter.writelines)
 
     @_whole
     def flush(self) -> None:

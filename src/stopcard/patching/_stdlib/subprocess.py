@@ -15,7 +15,7 @@ from ..._tokens.token import Cancelled
 from .._install import Function, Patch
 from .._stoppable import is_in_force, stoppable
 from .lookups import look_up
-from .pipes import close_unsent, stoppable_stream, take_unread
+from .pipes import close_unsent, read_ahead, stoppable_stream, take_unread
 from .readiness import wait_in_slices
 
 
@@ -36,6 +36,19 @@ def _init(original: Function) -> Function:
                 setattr(process, name, stoppable_stream(getattr(process, name)))
 
     return __init__
+
+
+def _communicate(original: Function) -> Function:
+    """With one output, it would read all of that, and drop it if its wait were then stopped."""
+
+    def communicate(process: Any, input: Any = None, timeout: Any = None) -> Any:
+        outputs = [each for each in (process.stdout, process.stderr) if each]
+        is_simple = timeout is None and not process.stdin and not process._communication_started
+        if is_simple and len(outputs) == 1 and stoppable() and read_ahead(*outputs):
+            process.wait()
+        return original(process, input, timeout)
+
+    return communicate
 
 
 def _save_input(original: Function) -> Function:
@@ -65,16 +78,15 @@ def _wait(original: Function) -> Function:
     """Beneath `wait`, which gives the child a moment to end after Ctrl-C."""
 
     def wait(process: Any, timeout: Any) -> Any:
-        if not waits(timeout) or (calls := stoppable()) is None or process.poll() is not None:
-            return original(process, timeout)
-        began = monotonic_ns()
-
         def has_ended(seconds: float) -> bool:
             # With a timeout, the original looks once in a while. A young child needs closer looks.
             with suppress(subprocess.TimeoutExpired), shield(None):
                 original(process, min(seconds, (monotonic_ns() - began) / SECOND / 8))
             return process.returncode is not None
 
+        began = monotonic_ns()
+        if not waits(timeout) or (calls := stoppable()) is None or has_ended(0):
+            return original(process, timeout)
         if not wait_in_slices(calls, has_ended, timeout):
             raise subprocess.TimeoutExpired(process.args, timeout)
         return process.returncode
@@ -133,6 +145,7 @@ PATCHES = [
     Patch("subprocess:run", _checking_first),
     Patch("subprocess:call", _checking_first),
     Patch("subprocess:Popen.__init__", _init),
+    Patch("subprocess:Popen.communicate", _communicate),
     Patch("subprocess:Popen._wait", _wait),
     Patch("subprocess:Popen.__exit__", killing_on_a_stop),
     Patch("subprocess:Popen._stdin_write", _stdin_write)
