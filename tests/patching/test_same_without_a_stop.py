@@ -23,7 +23,7 @@ from tests.systems import WINDOWS
 
 PROGRAMS = int(os.environ.get("STOPCARD_PROGRAMS", "25"))
 STEPS = 14
-SHORT = 0.001
+SHORT = 0.0015  # `ssl` has another error if a coarse clock shows that exactly nothing is left
 SIZES = [1, 3, 100, 100, 100, 0, -1, "3"]
 FLAGS = [0, 0, 0, socket.MSG_PEEK, getattr(socket, "MSG_DONTWAIT", 0)]
 LOOPBACK = ("127.0.0.1", 0)
@@ -183,7 +183,7 @@ def readiness(stack, chance):
             lambda: poll.unregister(one()),
             lambda: [
                 (places[each], events)
-                for each, events in poll.poll(chance.choice([1, 0.5, 0, "1", 2**40]))
+                for each, events in poll.poll(chance.choice([1, 0.5, 0, "1", 1e300]))
             ],
         ]
     return lambda: chance.choice(steps)()
@@ -197,8 +197,8 @@ def trace(kind, seed):
             try:
                 outcomes.append(step())
             except Exception as error:
-                # A `KeyError` names a descriptor, and the errors of `select` differ by version.
-                text = "" if kind is readiness else str(error)
+                # A selector's errors name descriptors, and Wine has no texts for Winsock's.
+                text = "" if kind is readiness or getattr(error, "winerror", 0) else str(error)
                 outcomes.append((type(error), getattr(error, "errno", None), text))
     return outcomes
 
