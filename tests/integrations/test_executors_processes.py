@@ -376,7 +376,7 @@ def test_submit_fails_if_the_thread_for_a_worker_cannot_start(method, monkeypatc
 
     monkeypatch.setattr(threading.Thread, "start", start_within_a_limit)
     with ProcessPoolExecutor(2, multiprocessing.get_context(method)) as pool:
-        with pytest.raises(RuntimeError, match="can't start new thread"):
+        with pytest.raises(futures.BrokenExecutor, match="can't start new thread"):
             pool.submit(int)
     assert set(multiprocessing.active_children()) <= before
 

@@ -37,7 +37,7 @@ class _Pool(futures.Executor):
         super().shutdown(wait=False)
         self._jobs.close()
         if cancel_futures:
-            for job in self._jobs.unfinished():
+            for job in self._jobs.unfinished()[self._jobs.size :]:
                 job.cancel()
         try:
             # Not in `Thread.join`: before 3.13, Ctrl-C there makes it take the thread for dead.

@@ -142,6 +142,7 @@ class Jobs:
     """A pool's unfinished jobs. It does not refer to the pool, which ends when it is collected."""
 
     exiting = False  # the program has waited for its last jobs
+    size = 0  # the oldest so many have a worker process, or one that starts for them
 
     def __init__(
         self, draining: CancellationToken | None = None, *, holds_up_exit: bool = True

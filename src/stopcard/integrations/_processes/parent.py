@@ -107,8 +107,8 @@ class Worker:
         """
         if self._is_ready and self._process.exitcode is None:
             return True
-        if self._is_ready:
-            self.kill()
+        if self._is_ready:  # it died while idle, perhaps so long ago that its id is another's
+            self._clear_away()
         for _ in range(2):
             if not is_wanted():
                 return False
@@ -297,7 +297,7 @@ class ProcessJobs(Jobs):
         super().__init__(draining)
         self._worker_args = context, setup, grace
         self._forks = context.get_start_method() == "fork"
-        self._size, self._jobs_per_process = size, jobs_per_process
+        self.size, self._jobs_per_process = size, jobs_per_process
         self._queue: queue.SimpleQueue[tuple[Job[Any], Callable[[], object]] | None]
         self._queue = queue.SimpleQueue()
         self._lock = threading.RLock()  # so that no job is queued behind the None that ends it
@@ -310,9 +310,9 @@ class ProcessJobs(Jobs):
             if self._closed or self.exiting:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             self._require_whole()
-            if len(self._threads) < self._size:
+            if len(self._threads) < self.size:
                 busy = sum(not each.done() for each in self.unfinished())
-                self._add_workers((self._size if self._forks else busy) - len(self._threads))
+                self._add_workers((self.size if self._forks else busy) - len(self._threads))
             job.queue()
             self._queue.put((job, call))
 
@@ -328,7 +328,7 @@ class ProcessJobs(Jobs):
     def _add_workers(self, count: int) -> None:
         # The threads start last, since a process with threads should not fork.
         with ctrl_c_deferred(), ExitStack() as later:
-            for _ in range(min(count, self._size - len(self._threads))):
+            for _ in range(min(count, self.size - len(self._threads))):
                 each = Worker(self, *self._worker_args)
                 each.start()
                 later.callback(self._start_thread, each)
@@ -337,9 +337,9 @@ class ProcessJobs(Jobs):
         thread = threading.Thread(None, self._serve, "stopcard-worker", (served,), daemon=False)
         try:
             Context().run(thread.start)
-        except RuntimeError:
+        except RuntimeError as error:
             served.kill()
-            raise
+            raise BrokenProcessPool(f"cannot start the thread for a worker: {error}") from error
         self._threads.append(thread)
 
     def _serve(self, served: Worker) -> None:
@@ -361,6 +361,8 @@ class ProcessJobs(Jobs):
         try:
             if not job.done() and self._make_ready(served) and job.start():
                 served.do(job, pack(call), name_of(call))
+            elif self.given_up:
+                job.cancel()
         except BaseException as error:
             job.fail(error)
 
