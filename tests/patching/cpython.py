@@ -29,10 +29,8 @@ MODULES = [
     "test_threading",
 ]
 EXPLAINED = {
-    "test_communicate_BrokenPipeError_stdin_write": (
-        "it expects a call of a mock's `write`. In a block, `communicate` writes to the "
-        "descriptor, as it does when it is given a timeout"
-    ),
+    "test_disallow_instantiation": "it asks for the class of a poll object, which is wrapped",
+    "test_select_mutated": "it changes a list from within `select`, which works on a copy",
 }
 BEYOND_LOOPBACK = re.compile(
     "Bluetooth|CANTest|HyperV|ISOTP|J1939|KernelCrypto|QIPCRTR|RDSTest|TIPC|VSOCK|Networked"
@@ -40,6 +38,7 @@ BEYOND_LOOPBACK = re.compile(
     "|sethostname|testSockName|addrinfo",
     re.IGNORECASE,
 )
+MAY_HANG = "test_4_daemon_threads"  # in a child that has no patch, on 3.11.2
 
 
 def each_test(suite):
@@ -62,6 +61,7 @@ def run(module, mode, output):
             time.sleep(0.1)  # starts the timer thread, which a test would take for its own leak
         found = unittest.defaultTestLoader.loadTestsFromModule(import_module(f"test.{module}"))
         tests = [test for test in each_test(found) if not BEYOND_LOOPBACK.search(test.id())]
+        tests = [test for test in tests if not test.id().endswith(MAY_HANG)]
         result = unittest.TextTestRunner(io.StringIO()).run(unittest.TestSuite(tests))
     failed = {test.id(): traceback for test, traceback in result.failures + result.errors}
     Path(output).write_text(json.dumps([result.testsRun - len(result.skipped), failed]))

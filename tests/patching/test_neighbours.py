@@ -13,9 +13,9 @@ from unittest import mock
 
 import pytest
 
-from stopcard import CancellationSource, Cancelled, DeadlineExceeded, scope, time_limit
+from stopcard import CancellationSource, DeadlineExceeded, scope, time_limit
 from stopcard.patching import patch_blocking
-from tests.patching.calls import LONG, after_a_request, stop
+from tests.patching.calls import LONG, stop
 from tests.patching.gunicorn_server import gunicorn
 from tests.programs import run_program
 from tests.systems import not_on_windows
@@ -85,6 +85,32 @@ def test_under_gevent_a_deadline_is_a_failed_call_and_a_pause_is_no_cleanup():
     assert printed.split() == ["Interrupted", "cleaned", "ended"]
 
 
+@pytest.mark.skipif(not find_spec("gevent"), reason="needs gevent")
+def test_a_real_thread_can_stop_a_spawned_greenlets_wait():
+    printed = run_program("""
+        from _thread import start_new_thread
+        from time import sleep as real_sleep
+        import gevent.monkey; gevent.monkey.patch_all()
+        import threading, stopcard
+        from stopcard.patching import patch_blocking
+
+        def stopped(wait):
+            source = stopcard.CancellationSource()
+            try:
+                with stopcard.scope(source.token):
+                    start_new_thread(lambda: (real_sleep(0.02), source.cancel()), ())
+                    wait()
+            except stopcard.Cancelled:
+                print("stopped")
+
+        patch_blocking()
+        gevent.spawn(gevent.sleep, 1000)  # or the hub would see nothing to wait for
+        for wait in (threading.Semaphore(0).acquire, lambda: stopcard.sleep(1000)):
+            gevent.spawn(stopped, wait).join()
+    """)
+    assert printed.split() == ["stopped"] * 2
+
+
 @pytest.mark.parametrize("options", [[], ["--preload"]], ids=["plain", "preloaded"])
 def test_calls_are_stopped_in_gunicorns_gevent_worker(options):
     pytest.importorskip("trustme")
@@ -147,14 +173,26 @@ def test_a_mock_of_sleep_on_top_is_called_and_the_patch_returns_after_it():
 
 
 def test_a_mock_of_sleep_beneath_is_called_unless_there_is_a_stop():
-    original = time.sleep
-    with mock.patch("time.sleep") as sleep, patch_blocking():
-        with scope(CancellationSource().token):
-            time.sleep(LONG)
-        with pytest.raises(Cancelled), after_a_request():
-            time.sleep(LONG)
-    sleep.assert_called_once_with(LONG)
-    assert time.sleep is original
+    """In a process of its own, since stopcard's HTTP clients patch `sleep` for good."""
+    printed = run_program("""
+        import time
+        from unittest import mock
+        from stopcard import CancellationSource, Cancelled, scope
+        from stopcard.patching import patch_blocking
+
+        original, source = time.sleep, CancellationSource()
+        slept = []
+        mocked = mock.patch("time.sleep", side_effect=slept.append)
+        with mocked, patch_blocking(), scope(source.token):
+            time.sleep(100)
+            source.cancel()
+            try:
+                time.sleep(200)
+            except Cancelled:
+                print(slept)
+        print(time.sleep is original)
+    """)
+    assert printed.split() == ["[100]", "True"]
 
 
 def test_the_patch_imports_no_third_party_package_and_undo_leaves_nothing():

@@ -4,6 +4,7 @@ import _thread
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.machinery import BuiltinImporter, ModuleSpec
 from importlib.util import module_from_spec
 from typing import Any
@@ -88,23 +89,38 @@ def acquire_in_slices(lock: _thread.LockType, ns: int | None) -> bool:
     return False
 
 
+def release(lock: _thread.LockType) -> None:
+    """End a wait for `lock`, which somebody else may have released already."""
+    try:  # noqa: SIM105
+        lock.release()
+    except RuntimeError:
+        pass
+
+
+def release_for(lock: _thread.LockType) -> Callable[[_thread.LockType], object]:
+    """The `release` with which any thread can end the caller's wait for `lock`."""
+    if type(lock).__module__ != "gevent.thread":
+        return release
+    # Older versions of gevent lose a release that comes from another thread.
+    return partial(sys.modules["gevent"].get_hub().loop.run_callback_threadsafe, release)
+
+
 class Bell:
     """Wakes one blocked thread. Unlike `Event.set`, `ring` is safe in a signal handler."""
 
-    __slots__ = ("_lock",)
+    __slots__ = ("_lock", "_release")
 
     def __init__(self, lock: _thread.LockType | None = None) -> None:
         self._lock = lock or _thread.allocate_lock()  # looked up now, since gevent replaces it
         self._lock.acquire()
+        self._release: Callable[[_thread.LockType], object] = release
 
     def ring(self) -> None:
-        try:  # noqa: SIM105
-            self._lock.release()
-        except RuntimeError:
-            pass  # already ringing
+        self._release(self._lock)
 
     def wait(self, ns: int | None = None) -> bool:
         """Block for at most `ns`, and return whether the bell rang."""
+        self._release = release_for(self._lock)
         if holds_up_signals(self._lock):
             return acquire_in_slices(self._lock, ns)
         return self._lock.acquire(True, -1 if ns is None else block_seconds(ns))

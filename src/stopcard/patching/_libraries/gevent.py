@@ -174,7 +174,7 @@ _SOCKET = "gevent._socket3:socket"
 _TLS = "gevent.ssl:SSLSocket"
 _GEVENT = Library(
     "gevent",
-    oldest="22.10.2",
+    oldest="23.9.1",
     otherwise="calls that wait in gevent will not be stopped",
     needs=[f"{_SOCKET}._sock"],
 )

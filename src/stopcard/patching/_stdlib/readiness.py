@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 from ..._tokens.durations import MILLISECOND, SECOND
 from ..._tokens.lowlevel import ns_left
-from ..._tokens.system import Countdown, holds_up_signals
-from .._calls import Calls, release
+from ..._tokens.system import Countdown, holds_up_signals, release
+from .._calls import Calls
 
 T = TypeVar("T")
 Events = dict[int, int]

@@ -7,9 +7,9 @@ from threading import Thread
 from traceback import walk_tb
 from typing import Any
 
-from ..._tokens.system import acquire_in_slices, holds_up_signals, waits
+from ..._tokens.system import acquire_in_slices, holds_up_signals, release, release_for, waits
 from ..._tokens.token import Cancelled
-from .._calls import Calls, release
+from .._calls import Calls
 from .._install import Function, Patch, install
 from .._stoppable import stoppable
 from .readiness import wait_in_slices
@@ -37,7 +37,7 @@ class Waiter:
         """Wait for `release`, a stop or `timeout`, and return whether there was a stop."""
         caller = sys._getframe(1)
         try:
-            if calls.begin(caller, release, self._lock):
+            if calls.begin(caller, release_for(self._lock), self._lock):
                 if holds_up_signals(self._lock):
                     acquire_in_slices(self._lock, None if timeout is None else round(timeout * 1e9))
                 else:
