@@ -1,6 +1,7 @@
 """The middleware in a FastAPI app under uvicorn."""
 
 import asyncio
+import gc
 import logging
 import queue
 import threading
@@ -277,22 +278,34 @@ def kinds(reports, path):
 UNWOUND = ["ended", "async resource closed", "sync resource closed"]
 
 
+def assert_unwound(site, caplog):
+    """An older FastAPI leaves a cancelled request's sync dependency to the garbage collector."""
+    assert site.next(2) == UNWOUND[:2]
+    while True:
+        with suppress(queue.Empty):
+            assert site.events.get(timeout=0.05) == UNWOUND[2]
+            return
+        for record in caplog.records:
+            record.exc_info = None  # which holds the dependency's frame
+        gc.collect()
+
+
 @pytest.mark.parametrize("path", ["/await", "/wait", "/def"])
-def test_expiry_ends_the_handler_and_its_dependencies_and_answers_504(site, clock, reports, path):
+def test_expiry_ends_the_handler_and_its_dependencies_and_answers_504(site, clock, reports, caplog, path):
     with request(site.port, path) as connection:
         assert site.next() == ["started"]
         clock.advance(5)
         assert answer(connection) == TIMED_OUT
-    assert site.next(3) == UNWOUND
+    assert_unwound(site, caplog)
     assert kinds(reports, path) == ["deadline-requested"]
     assert {"plain_await", "stopcard_wait", "in_thread"} & {each.name for each in reports[0].where}
 
 
 @pytest.mark.parametrize("path", ["/await", "/wait", "/def"])
-def test_hanging_up_ends_the_handler_and_its_dependencies(site, reports, path):
+def test_hanging_up_ends_the_handler_and_its_dependencies(site, reports, caplog, path):
     with request(site.port, path):
         assert site.next() == ["started"]
-    assert site.next(3) == UNWOUND
+    assert_unwound(site, caplog)
     assert kinds(reports, path) == ["caller-requested"]
 
 

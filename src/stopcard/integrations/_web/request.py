@@ -4,19 +4,17 @@ import asyncio
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from traceback import walk_stack
 from typing import Any
 from urllib.parse import quote
 
 from ..._blocks.block import OUTSIDE, Block
-from ..._blocks.wrapped import is_stopcards
 from ..._tasks.interrupter import Interrupter
 from ..._tokens import log
 from ..._tokens.lowlevel import ns_left
 from ..._tokens.token import Cancelled, requested_token
 from ..._workflows.boundary import Boundary
 from ..._workflows.report import SUCCESS, StopKind, StopReport
-from .stopper import Stopper, add_frames, is_stop
+from .stopper import Stopper, is_stop
 
 TIMEOUT_BODY = b"Gateway Timeout"
 TIMEOUT_HEADERS = (
@@ -140,11 +138,8 @@ class RequestBoundary(Boundary):
     def _stop_report(
         self, now: int, leaving: BaseException | None, *, failed: bool = False
     ) -> StopReport[Any]:
-        if (origin := self._origin) is not None and leaving is not None and not failed:
-            if (caught := origin.__traceback__) and not is_stopcards(caught.tb_frame):
-                # A traceback begins where its error was caught, which may be inside a library.
-                add_frames(origin, [frame for frame, _ in walk_stack(caught.tb_frame)][1:])
-            leaving = origin
+        if leaving is not None and not failed:
+            leaving = self._origin or leaving
         return super()._stop_report(now, leaving, failed=failed)
 
     def _since_commit(self) -> float | None:

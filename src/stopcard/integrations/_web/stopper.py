@@ -12,15 +12,16 @@ No framework tells where its handler is, so after a stop this reads the frames t
 
 import asyncio
 import gc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from contextvars import Context
 from dataclasses import dataclass, field, replace
-from types import AsyncGeneratorType, CoroutineType, FrameType, TracebackType
+from types import FrameType, TracebackType
 from typing import Any, Self
 
 from ..._blocks.block import current_block
 from ..._blocks.wrapped import stop_behind
+from ..._tasks.asyncio_cancels import context_of
+from ..._tasks.awaits import awaiting
 from ..._tasks.interrupter import Interrupter
 from ..._tokens.lowlevel import ns_left
 from ..._tokens.token import CancellationToken, Cancelled
@@ -104,7 +105,9 @@ class Stopper:
         if not (handler.is_stopping or child.cancelling() or child.done()):
             self.stop, self.cancelled = Cancelled(self._token), child
             self.stop.__context__ = handler.error
-            add_frames(self.stop, reversed(handler.frames))
+            for frame in reversed(handler.frames):  # as if it had been raised in the handler
+                place = frame, frame.f_lasti, frame.f_lineno
+                self.stop.__traceback__ = TracebackType(self.stop.__traceback__, *place)
             child.cancel()
         await asyncio.wait([child])
         if not _was_stopped(child):
@@ -167,13 +170,6 @@ def is_stop(error: BaseException, token: CancellationToken) -> bool:
     return stop_behind(error, token) is not None
 
 
-def add_frames(error: BaseException, callers: Iterable[FrameType]) -> None:
-    """Extend the traceback of `error` outwards, as if it had passed through `callers`."""
-    for frame in callers:
-        place = frame, frame.f_lasti, frame.f_lineno or 0
-        error.__traceback__ = TracebackType(error.__traceback__, *place)
-
-
 async def _ends_within(seconds: float, work: asyncio.Future[Any]) -> bool:
     await asyncio.wait([work], timeout=seconds)
     if ended := work.done():
@@ -188,8 +184,10 @@ def _was_stopped(work: asyncio.Future[Any]) -> bool:
 
 def _find_handler(task: asyncio.Task[Any], token: CancellationToken) -> _Handler:
     is_unstarted = not task.done() and not getattr(task.get_coro(), "cr_suspended", True)
-    handler = _Handler(task, is_unstarted=is_unstarted, is_shielded=_is_shielded(task))
-    for frame, held in _suspended(task):
+    is_shielded = ns_left(context_of(task).copy().run(current_block).token) != 0
+    handler = _Handler(task, is_unstarted=is_unstarted, is_shielded=is_shielded)
+    for coroutine, frame in awaiting(task.get_coro()):
+        held = gc.get_referents(coroutine)  # an exception in hand comes last
         handler.frames.append(frame)
         handler.is_stopping |= any(type(x) is Cancelled and x.came_through(token) for x in held)
         module, names = frame.f_globals.get("__name__", ""), frame.f_locals
@@ -219,26 +217,4 @@ def _find_handler(task: asyncio.Task[Any], token: CancellationToken) -> _Handler
 
 
 def _is_starlettes_closer(task: asyncio.Task[Any]) -> bool:
-    return any(frame.f_code.co_name == _STARLETTE_CLOSER for frame, _ in _suspended(task))
-
-
-def _is_shielded(task: asyncio.Task[Any]) -> bool:
-    """Whether the request's stop does not reach the block that `task` is in."""
-    # Before Python 3.12, a task has no `get_context`.
-    context = next((x for x in gc.get_referents(task) if type(x) is Context), None)
-    return context is not None and ns_left(context.copy().run(current_block).token) != 0
-
-
-def _suspended(task: asyncio.Task[Any]) -> Iterator[tuple[FrameType, list[object]]]:
-    """Each frame from the outermost, with what it holds. An exception in hand comes last."""
-    awaited: Any = task.get_coro()
-    while awaited is not None:
-        held = gc.get_referents(awaited)
-        if type(awaited) is CoroutineType:
-            frame, awaited = awaited.cr_frame, awaited.cr_await
-        elif type(awaited) is AsyncGeneratorType:
-            frame, awaited = awaited.ag_frame, awaited.ag_await
-        else:  # a step of an async generator, such as a dependency, has no attribute for it
-            frame, awaited = None, next((x for x in held if type(x) is AsyncGeneratorType), None)
-        if frame is not None:
-            yield frame, held
+    return any(frame.f_code.co_name == _STARLETTE_CLOSER for _, frame in awaiting(task.get_coro()))
