@@ -20,6 +20,7 @@ from stopcard import (
     CancellationSource,
     DeadlineBudget,
     check,
+    commit,
     current_token,
     scope,
     shield,
@@ -34,9 +35,12 @@ from tests.integrations.servers import (
     answer,
     eventually,
     fetch,
+    left_to_the_collector,
     request,
     under_uvicorn,
 )
+
+pytestmark = left_to_the_collector
 
 TIMED_OUT = (504, b"Gateway Timeout")
 READS = {"header_methods": ["GET"], "disconnect_methods": ["GET"]}
@@ -182,6 +186,15 @@ class Site:
                 self.clock.advance(60)
                 events.put("paid")
 
+        async def own_budget():
+            with DeadlineBudget(60) as budget:
+                yield budget
+
+        @app.post("/pay-in-a-dependencys-budget", dependencies=[Depends(own_budget)])
+        async def pay_in_a_dependencys_budget():
+            with commit(grace=None):
+                await outlast("paid")
+
         def overrun():
             self.clock.advance(6)
             time.sleep(0.03)  # while the request's task hears of it
@@ -287,11 +300,14 @@ def assert_unwound(site, caplog):
             return
         for record in caplog.records:
             record.exc_info = None  # which holds the dependency's frame
+        fetch(site.port, "/remaining")  # an idle thread of anyio's holds its last job
         gc.collect()
 
 
 @pytest.mark.parametrize("path", ["/await", "/wait", "/def"])
-def test_expiry_ends_the_handler_and_its_dependencies_and_answers_504(site, clock, reports, caplog, path):
+def test_expiry_ends_the_handler_and_its_dependencies_and_answers_504(
+    site, clock, reports, caplog, path
+):
     with request(site.port, path) as connection:
         assert site.next() == ["started"]
         clock.advance(5)
@@ -385,7 +401,8 @@ def test_a_late_error_reaches_the_server(site, caplog, long_moment, path, events
 @pytest.mark.parametrize("path", ["/error-after-a-late-dependency", "/error-with-hung-cleanup"])
 def test_a_late_error_is_logged_even_if_the_answer_is_a_504(site, caplog, path):
     assert fetch(site.port, path)[0] in (500, 504)
-    assert eventually(lambda: len(caplog.records)) == 1
+    eventually(lambda: caplog.text)
+    assert len(caplog.records) == 1
     ran = site.next(site.events.qsize())  # on a loaded machine, the stop may come first
     assert ("KeyError: 'late'" in caplog.text) == bool(ran)
     caplog.clear()
@@ -417,7 +434,7 @@ def test_a_stream_that_starts_as_the_limit_strikes_is_never_cut_short(site, repo
     assert kinds(reports, "/late-stream") == ["deadline-requested"]
 
 
-@pytest.mark.parametrize("path", ["/pay", "/pay-in-a-thread"])
+@pytest.mark.parametrize("path", ["/pay", "/pay-in-a-thread", "/pay-in-a-dependencys-budget"])
 def test_a_commit_that_outlasts_the_limit_gets_its_response(site, reports, path):
     assert fetch(site.port, path, method="POST") == (200, b"null")
     assert site.next() == ["paid"]

@@ -18,6 +18,7 @@ from stopcard.patching import patch_blocking
 from tests.integrations.servers import (
     answer,
     fetch,
+    left_to_the_collector,
     request,
     under_uvicorn,
     under_werkzeug,
@@ -37,8 +38,7 @@ from django.urls import path  # noqa: E402
 
 from stopcard.integrations.django import DeadlineMiddleware  # noqa: E402
 
-# If a stop passes through Django 5.2, it leaves the request's body to the garbage collector.
-pytestmark = pytest.mark.filterwarnings("ignore:Unclosed file <tempfile.Spooled:ResourceWarning")
+pytestmark = left_to_the_collector
 
 OURS = f"{__name__}.TrustingReads"
 TIMED_OUT = (504, b"Gateway Timeout")
@@ -186,7 +186,14 @@ def site(running, clock, caplog):
 def asgi_site(site):
     if site.interface == "wsgi":
         pytest.skip("a WSGI server does not tell of a hang-up")
+    if django.VERSION < (5,):
+        pytest.skip("Django does not act on a hang-up")
     return site
+
+
+def needs_a_cancellation_passed_on(site):
+    if site.behind != "alone":
+        pytest.importorskip("asgiref", "3.8")
 
 
 def warnings_of(caplog):
@@ -219,6 +226,8 @@ def test_a_stopped_query_is_logged_once_with_its_place(site, caplog):
 @pytest.mark.parametrize("method", ["GET", "POST"])
 def test_an_async_view_is_interrupted_once(site, clock, reports, method):
     patched = site.interface == "wsgi" or method == "POST"  # a thread awaits it under WSGI
+    if not patched:
+        needs_a_cancellation_passed_on(site)
     with patch_blocking() if patched else nullcontext():
         with request(site.port, "/awaits/1", method=method) as client:
             assert site.next() == ["started"]
@@ -236,6 +245,7 @@ def test_an_async_view_that_ends_just_before_the_interrupt_leaves_no_task_behind
 
 @pytest.mark.parametrize("running", WITH_SYNC_MIDDLEWARE, indirect=True, ids="-".join)
 def test_an_async_view_that_a_late_sync_middleware_begins_is_interrupted(site):
+    needs_a_cancellation_passed_on(site)
     assert fetch(site.port, "/awaits/1?overrun") == TIMED_OUT
     assert site.next(3) == ["started", "ended", "finished"]
 
@@ -274,7 +284,7 @@ def test_a_hang_up_ends_the_view(asgi_site, clock, method, view):
     assert asgi_site.next(2) == ["ended", "finished"]
 
 
-def test_a_hang_up_does_not_stop_a_write_in_its_thread(site):
+def test_a_hang_up_stops_no_thread_unless_its_method_is_listed(site):
     with request(site.port, "/write/1", method="POST"):
         assert site.next() == ["started"]
     time.sleep(0.05)  # for Django to act on it

@@ -14,12 +14,11 @@ from stopcard.integrations._web import frameworks, stopper
 from stopcard.patching import patch_blocking
 from stopcard.patching._install import Library
 from stopcard.testing import ManualClock
-from tests.integrations.servers import functions_in
+from tests.integrations.servers import functions_in, left_to_the_collector
 from tests.integrations.stopped_views import LIMIT, SITES
 from tests.programs import run_program
 
-# If a stop passes through Django 5.2, it leaves the request's body to the garbage collector.
-pytestmark = pytest.mark.filterwarnings("ignore:Unclosed file <tempfile.Spooled:ResourceWarning")
+pytestmark = left_to_the_collector
 
 
 def frozen_call(clock):
@@ -101,7 +100,7 @@ def test_after_a_commit_a_stop_that_ends_the_view_is_a_504_that_says_so(serve, c
     def pays_and_notifies(clock):
         with commit("pay", grace=1):
             pass
-        wraps(clock)
+        frozen_call(clock)
 
     assert serve(pays_and_notifies) == 504
     [logged] = caplog.messages
@@ -127,15 +126,12 @@ def test_the_interrupted_of_an_inner_limit_is_the_views_own_affair(serve, caplog
     assert (serve(falls_back), caplog.records) == (200, [])
 
 
-def test_another_error_after_an_interrupted_is_not_lost(serve, caplog):
+def test_another_error_after_an_interrupted_is_logged_beside_the_504(serve, caplog):
     def has_a_bug(clock):
         answers_200(clock)
         raise KeyError("bug")
 
-    try:
-        assert serve(has_a_bug) == 504
-    except KeyError:
-        return  # it has reached the server
+    assert serve(has_a_bug) == 504
     assert "KeyError: 'bug'" in caplog.text
 
 

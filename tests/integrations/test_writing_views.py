@@ -13,12 +13,11 @@ import pytest
 
 from stopcard.integrations import asgi, wsgi
 from stopcard.patching import patch_blocking
-from tests.integrations.servers import eventually
+from tests.integrations.servers import eventually, left_to_the_collector
 from tests.integrations.stopped_views import LIMIT, django_settings, post_asgi, under_django
 from tests.postgres import Server
 
-# If a stop passes through Django 5.2, it leaves the request's body to the garbage collector.
-pytestmark = pytest.mark.filterwarnings("ignore:Unclosed file <tempfile.Spooled:ResourceWarning")
+pytestmark = left_to_the_collector
 
 STEPS = ["order", "wait", "item", "commit"]
 HOOKS = ["query hook", "wait hook"]

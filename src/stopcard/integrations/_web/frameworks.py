@@ -29,7 +29,7 @@ _READ_BY_STOPPER = [
     ),
     Library(
         "starlette",
-        oldest="0.27.0",
+        oldest="0.35.1",
         otherwise=_DROPS,
         needs=[
             f"{_STARLETTE}:BaseHTTPMiddleware.__call__.call_next",

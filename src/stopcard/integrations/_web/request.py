@@ -52,8 +52,10 @@ class RequestBoundary(Boundary):
         return in_time
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        ending = self._swallowed if error is None else error
-        if self._stopper is not None and self._stopper.is_echo(error):
+        ending = error
+        if isinstance(error, Exception | None) and self.is_overruled():
+            ending = self._swallowed  # an error that has lost its chain is in the log all the same
+        elif self._stopper is not None and self._stopper.is_echo(error):
             ending = Cancelled(self._token)
             ending.__context__ = error
         self._origin = (self._block.interruption if self._block else None) or self._childs_stop()

@@ -30,7 +30,7 @@ MOMENT = 0.025
 """The seconds that an app has to pass on what its handler gave, or to act on a hang-up."""
 
 PATIENCE = 1.0
-"""The seconds that an app has to respond after a commit, or to clean up after an `Interrupted`."""
+"""The seconds to end a `COMMIT`, to respond after a commit, or to clean up after `Interrupted`."""
 
 _ANYIO_THREAD = ("anyio._backends._asyncio", "run_sync_in_worker_thread")
 _ASGIREF_THREAD = ("asgiref.sync", "__call__")
@@ -47,6 +47,7 @@ class _Handler:
     frames: list[FrameType] = field(default_factory=list, compare=False)
     is_unstarted: bool = False
     is_shielded: bool = False
+    is_committing: bool = False  # to cancel it would lose the outcome of a SQL `COMMIT`
     is_answering: bool = False  # its response or error is on its way from one task to another
     is_stopping: bool = False  # it has met plain `Cancelled`, and what it awaits is cleanup
     error: Exception | None = None  # one that it is handling, or cleaning up after
@@ -132,6 +133,9 @@ class Stopper:
             else:
                 break
             handler = await self._find_again(handler.task)
+        if handler.is_committing:
+            await _ends_within(PATIENCE, handler.task)
+            handler = await self._find_again(handler.task)
         if not handler.is_stopping and (seconds := self._time_to_finish(handler)) > 0:
             await _ends_within(seconds, handler.task)
             return await self._find_again(handler.task)
@@ -194,6 +198,7 @@ def _find_handler(task: asyncio.Task[Any], token: CancellationToken) -> _Handler
         if isinstance(held[-1], Exception) and module.partition(".")[0] not in _WAIT_IN_EXCEPT:
             handler.error = held[-1]
         place = module, frame.f_code.co_name
+        handler.is_committing |= module.startswith("stopcard.patching.") and "commit" in place[1]
         if place == _ANYIO_THREAD and not names.get("abandon_on_cancel", names.get("cancellable")):
             handler.thread = names.get("future")
         elif place == _ASGIREF_THREAD and getattr(names.get("self"), "_thread_sensitive", False):
