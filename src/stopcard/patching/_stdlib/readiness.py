@@ -68,6 +68,9 @@ def wait_until_ready(
     calls: Calls, descriptor: int, timeout: float | None, *, writing: bool = False
 ) -> bool:
     """Wait for `is_ready`, and return False after `timeout`. Raises the stop of `calls`."""
+    calls.check()
+    if is_ready(descriptor, writing=writing):  # as it mostly is, and slices take longer to set up
+        return True
     wait = partial(is_ready, descriptor, writing=writing)
     return wait_in_slices(calls, wait, timeout, lambda: {descriptor: _flag(writing=writing)})
 
