@@ -351,6 +351,7 @@ def test_the_request_body_arrives_whole_and_the_connection_can_be_used_again(sit
 
 @pytest.mark.parametrize(("path", "status"), [("/ignore", b"200"), ("/echo", b"100")])
 def test_100_continue_is_sent_only_for_an_app_that_reads(site, path, status):
+    pytest.importorskip("starlette", "0.39", "its own middleware reads")
     with request(site.port, path, [("Expect", "100-continue"), ("Content-Length", 1)]) as client:
         with client.sock.makefile("rb") as stream:
             assert stream.readline().split()[1] == status

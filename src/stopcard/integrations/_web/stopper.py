@@ -12,7 +12,7 @@ No framework tells where its handler is, so after a stop this reads the frames t
 
 import asyncio
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from types import FrameType, TracebackType
@@ -209,8 +209,7 @@ def _find_handler(task: asyncio.Task[Any], token: CancellationToken) -> _Handler
             _listener, view = names["tasks"]
             return _find_handler(view, token)  # even if it has ended, until Django has heard so
         elif place == _STARLETTE_CHILD and "send_stream" in names:
-            tasks = getattr(names.get("task_group"), "_tasks", ())
-            children = [child for child in tasks if not _is_starlettes_closer(child)]
+            children = [each for each in _app_tasks(names.get("task_group")) if each is not task]
             if len(children) == 1 and not children[0].done():
                 handler = _find_handler(children[0], token)
                 handler.streams.append(names["send_stream"])
@@ -221,5 +220,9 @@ def _find_handler(task: asyncio.Task[Any], token: CancellationToken) -> _Handler
     return handler
 
 
-def _is_starlettes_closer(task: asyncio.Task[Any]) -> bool:
-    return any(frame.f_code.co_name == _STARLETTE_CLOSER for _, frame in awaiting(task.get_coro()))
+def _app_tasks(group: Any) -> Iterator[asyncio.Task[Any]]:
+    """The tasks of a `BaseHTTPMiddleware`'s group. Before anyio 4.1, its cancel scope has them."""
+    owner = group if hasattr(group, "_tasks") else getattr(group, "cancel_scope", None)
+    for task in getattr(owner, "_tasks", ()):
+        if all(frame.f_code.co_name != _STARLETTE_CLOSER for _, frame in awaiting(task.get_coro())):
+            yield task
