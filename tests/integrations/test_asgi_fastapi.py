@@ -512,6 +512,7 @@ async def test_a_report_is_named_by_the_routes_template(auto_clock, reports, sec
 
 
 async def test_a_mount_of_starlettes_is_one_template(reports):
+    pytest.importorskip("starlette", "1.0", "it does not tell its route")
     app = Starlette(routes=[Mount("/files", Response("a file"))])
     await get(DeadlineMiddleware(app, 5), "/files/a/b")
     assert [report.name for report in reports] == ["GET /files/{path}"]
