@@ -1,6 +1,7 @@
 """Servers on loopback for the manual's examples to call."""
 
 import json
+import os
 import runpy
 import socket
 import threading
@@ -8,6 +9,9 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from socketserver import ThreadingTCPServer
+from unittest import mock
+
+import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 
@@ -31,33 +35,50 @@ NO_TELEMETRY = {
 }
 
 
+@contextmanager
+def agent_libraries():
+    """Skips without them, and keeps their tracing off."""
+    with mock.patch.dict(os.environ, NO_TELEMETRY):
+        for name in ("langchain_openai", "langgraph.graph", "mcp", "pydantic_ai.models.openai"):
+            pytest.importorskip(name)
+        yield
+
+
+def chunk_of(word):
+    choice = {"index": 0, "delta": {"role": "assistant", "content": word}}
+    chunk = {"id": "1", "object": "chat.completion.chunk", "created": 1, "model": "writer"}
+    return f"data: {json.dumps(chunk | {'choices': [choice]})}\n\n".encode()
+
+
 class StallingModel(BaseHTTPRequestHandler):
     """Streams the start of a chat completion, and then is quiet until the client hangs up."""
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.asked.release()
         with suppress(ConnectionError):
             if request.get("stream"):
-                self.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")
-                for word in ("Once", " upon"):
-                    choice = {"index": 0, "delta": {"role": "assistant", "content": word}}
-                    chunk = {"id": "1", "created": 1, "model": "stand-in", "choices": [choice]}
-                    chunk["object"] = "chat.completion.chunk"
-                    self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
+                head = b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"
+                self.wfile.write(head + chunk_of("Once") + chunk_of(" upon"))
             self.rfile.read()
         self.server.hung_up.release()
 
 
 @contextmanager
 def stalling_model():
-    """A server with a `url`. Its semaphores `asked` and `hung_up` count the requests."""
+    """A server with a `url`, and a semaphore `hung_up` that counts the clients who have left."""
+
+    def serve():  # `serve_forever` polls, which would hold virtual time back
+        while not ended.is_set():
+            server.process_request(*server.get_request())
+
     with ThreadingTCPServer(("127.0.0.1", 0), StallingModel) as server:
         server.daemon_threads = True
         server.url = f"http://127.0.0.1:{server.server_address[1]}/v1"
-        server.asked, server.hung_up = threading.Semaphore(0), threading.Semaphore(0)
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        server.hung_up, ended = threading.Semaphore(0), threading.Event()
+        (thread := threading.Thread(target=serve, daemon=True)).start()
         try:
             yield server
         finally:
-            server.shutdown()
+            ended.set()
+            socket.create_connection(server.server_address).close()
+            thread.join()
