@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 
 import pytest
 
@@ -223,6 +224,27 @@ def test_a_stream_that_swallows_it_does_not_seem_to_have_ended(clock):
         list(guard(words(), idle=1))
 
 
+@pytest.mark.parametrize("begun_at_item", [0, 1, 5])
+def test_an_idle_limit_stops_a_call_that_began_during_an_earlier_item(clock, begun_at_item):
+    job = Job()
+
+    def words():
+        context = copy_context()
+        worker = threading.Thread(target=context.run, args=[inside, suppress(Cancelled), job])
+        for item in range(8):
+            if item == begun_at_item:
+                worker.start()
+            time.sleep(0.5)
+            yield item
+        with shield(None):
+            worker.join()
+        check()
+
+    with pytest.raises(DeadlineExceeded, match="idle"):
+        list(guard(words(), idle=1))
+    assert (job.ran, clock.elapsed) == ([Interrupted, "finally"], 5)
+
+
 class ClientError(Exception):
     pass
 
@@ -296,14 +318,18 @@ def test_it_counts_also_where_the_whole_block_is_in_a_finally(clock):
                     raise ClientError from error
 
 
-@pytest.mark.parametrize("drop", ["stage", "all_of"])
-def test_an_optional_stage_logs_such_an_error_only_if_the_program_raised_it(clock, caplog, drop):
+@pytest.mark.parametrize("drop", ["stage", "all_of", "run"])
+def test_whoever_drops_the_stop_logs_such_an_error_only_if_the_program_raised_it(
+    clock, caplog, drop
+):
     library = {"hang": hang}
     source = "def get():\n try: hang()\n except Exception: raise OSError('of a library')"
     exec(compile(source, "/site-packages/client.py", "exec"), library)
     for work in (library["get"], WRAPS["cause"]):
         if drop == "stage":
             inside(stage("cache", limit=1, optional=True), work)
+        elif drop == "run":
+            DeadlineBudget(1).run(lambda _, work=work: work())
         else:
             all_of({"cache": work}, limit=1, optional=True)
     assert [record.exc_info[0] for record in caplog.records] == [ClientError]

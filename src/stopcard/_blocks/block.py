@@ -399,6 +399,7 @@ def note_interruption(stop: Interrupted) -> None:
     for frame, line in walk_stack(sys._getframe(1)):
         traceback = TracebackType(traceback, frame, frame.f_lasti, line or 0)
     with_whole_stack = Interrupted(stop.token).with_traceback(traceback)
+    with_whole_stack.__context__ = sys.exception()
     for block in last_entered().chain():
         came_through = block.state is OPEN and request_of(block.token) is request_of(stop.token)
         if came_through and block.interruption is None:

@@ -48,6 +48,13 @@ def stop_behind(error: BaseException, token: CancellationToken) -> Cancelled | N
     return stop if excused or not suspects else None
 
 
+def log_wrapping_error(title: str, stop: BaseException | None) -> None:
+    """For a stop that is not raised: an error of the program's that counted as it may be a bug."""
+    error = stop.__cause__ if isinstance(stop, Interrupted) else stop
+    if error is not None and errors_in(error) is not None and is_raised_by_program(error):
+        log.warning("%s ran out of time, and its error is not raised", title, error=error)
+
+
 def _chain(error: BaseException, token: CancellationToken) -> list[BaseException]:
     """A stop of `token`, and the errors that lead from it to `error`. Empty if there is none."""
     found, later_than = [error], {id(error): error}

@@ -4,24 +4,24 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, Generic, Self, TypeVar, overload
 
-from .._blocks.block import Block, current_block, last_entered
+from .._blocks.block import current_block, last_entered
 from .._tokens.clock import SYSTEM
 from .._tokens.durations import Duration, optional_ns
 from .._tokens.errors import DeadlineExceeded
 from .._tokens.token import NEVER, CancellationToken, Cancelled, require_token
-from .take import Take
+from .take import Take, Trail
 
 T = TypeVar("T")
 
 
 class Guarded(Generic[T]):
-    __slots__ = ("_first", "_idle", "_items", "_plain", "_token")
+    __slots__ = ("_idle", "_items", "_plain", "_token", "_trail")
 
     def __init__(self, items: Iterator[T], token: CancellationToken, idle: int | None) -> None:
         self._items = items
         self._token = token
         self._idle = idle
-        self._first: list[Block] = []
+        self._trail = None if idle is None else Trail()
         self._plain = token is NEVER and idle is None  # a scope would add nothing
 
     def __iter__(self) -> Self:
@@ -33,7 +33,7 @@ class Guarded(Generic[T]):
                 block = last_entered()
                 (current_block() if block.skipped else block).token.check()
                 return next(self._items)
-            with Take(self._token, self._idle, self._first):
+            with Take(self._token, self._idle, self._trail):
                 return next(self._items)
         except (Cancelled, DeadlineExceeded):
             self.close()
@@ -46,13 +46,13 @@ class Guarded(Generic[T]):
 
 
 class GuardedAsync(Generic[T]):
-    __slots__ = ("_first", "_idle", "_items", "_plain", "_token")
+    __slots__ = ("_idle", "_items", "_plain", "_token", "_trail")
 
     def __init__(self, items: AsyncIterator[T], token: CancellationToken, idle: int | None) -> None:
         self._items = items
         self._token = token
         self._idle = idle
-        self._first: list[Block] = []
+        self._trail = None if idle is None else Trail()
         self._plain = token is NEVER and idle is None
 
     def __aiter__(self) -> Self:
@@ -68,7 +68,7 @@ class GuardedAsync(Generic[T]):
                 and interrupter.can_stand_in()
                 and token._clock is SYSTEM
             ):
-                with Take(self._token, self._idle, self._first):
+                with Take(self._token, self._idle, self._trail):
                     return await self._items.__anext__()
             token.check()
             try:  # the block around stands in for the take's

@@ -84,7 +84,7 @@ async def result_of_async(
         hint = ": call it, and pass what it returns" if callable(source) else ""
         raise TypeError(f"awaitable must be a future or a coroutine, not {source!r}{hint}")
     try:
-        with Take(NEVER if token is None else require_token(token, "token"), None, []):
+        with Take(NEVER if token is None else require_token(token, "token"), None):
             return await source  # type: ignore[no-any-return]
     finally:
         close_unstarted(source)

@@ -14,6 +14,7 @@ from .._blocks.block import (
     last_entered,
     starting_block,
 )
+from .._blocks.wrapped import log_wrapping_error
 from .._tokens import changes, hooks
 from .._tokens.arguments import NOT_RUN_YET, require_bool, require_finished, require_name
 from .._tokens.clock import Clock
@@ -101,6 +102,7 @@ class Boundary:
         except BaseException as error:
             if not self._close(error):
                 raise
+            log_wrapping_error(f"the {self._function_name}", error)
         else:
             self._close(None, value)
         return self._get_report(value)
@@ -123,6 +125,7 @@ class Boundary:
         except BaseException as error:
             if not self._close(error):
                 raise
+            log_wrapping_error(f"the {self._function_name}", error)
         else:
             self._close(None, value)
         return self._get_report(value)

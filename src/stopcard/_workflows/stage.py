@@ -17,14 +17,13 @@ from .._blocks.block import (
 )
 from .._blocks.decorate import decorate
 from .._blocks.time_limit import explain_ending
-from .._blocks.wrapped import is_raised_by_program
-from .._tokens import log
+from .._blocks.wrapped import log_wrapping_error
 from .._tokens.arguments import require_bool, require_name
 from .._tokens.async_with import AsyncWith
 from .._tokens.durations import SECOND, Duration, least, show, to_ns
 from .._tokens.errors import DeadlineExceeded, expiry
 from .._tokens.lowlevel import CHECKPOINT, child_clock, ns_left, raise_stop
-from .._tokens.token import NEVER, CancellationToken, Cancelled, Interrupted, joined
+from .._tokens.token import NEVER, CancellationToken, Cancelled, joined
 from .boundary import Boundary
 from .delay import Tokens
 from .listeners import begin_tracing, call_each, tracers
@@ -243,13 +242,6 @@ def optional_tokens() -> list[CancellationToken]:
     return [
         each.token for each in blocks if type(each.owner) is Stage and each.owner._is_optional()
     ]
-
-
-def log_wrapping_error(title: str, stop: BaseException | None) -> None:
-    """For a stop that is dropped: an error of the program's that counted as it may be a bug."""
-    error = stop.__cause__ if isinstance(stop, Interrupted) else None
-    if error is not None and is_raised_by_program(error):
-        log.warning("%s ran out of time, and its error is not raised", title, error=error)
 
 
 def is_commit(block: Block) -> bool:

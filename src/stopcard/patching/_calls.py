@@ -157,14 +157,6 @@ class _Waker:
             unwatch(self._token, self)
 
 
-def release(lock: Any) -> None:
-    """The abort of a wait for a lock, which somebody else may have released already."""
-    try:  # noqa: SIM105
-        lock.release()
-    except RuntimeError:
-        pass
-
-
 def _note_fork() -> None:
     global _process
     _process = os.getpid()

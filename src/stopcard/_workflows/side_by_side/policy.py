@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 
 from ..._blocks.shield import shield
 from ..._blocks.time_limit import explain_overrun
+from ..._blocks.wrapped import log_wrapping_error
 from ..._tokens.arguments import require_bool
 from ..._tokens.durations import SECOND, Duration, show, to_ns
 from ..._tokens.errors import errors_in, expiry
@@ -18,7 +19,6 @@ from ..._tokens.lowlevel import ns_left
 from ..._tokens.source import CancellationSource
 from ..._tokens.token import NEVER, Cancelled
 from ..._tokens.wait import Wait
-from ..stage import log_wrapping_error
 from .call import Call, Following, Share
 from .losses import log_losses, name_some
 
