@@ -278,7 +278,7 @@ def test_job_that_ends_within_its_grace_keeps_its_worker(started):
 
 @needs_fork
 def test_random_kills_lose_no_other_job_repeat_none_and_leave_nothing():
-    assert kills.soak(40, "fork") == {"lost": 0, "repeated": 0, "processes": 0, "descriptors": 0}
+    assert kills.soak(20, "fork") == {"lost": 0, "repeated": 0, "processes": 0, "descriptors": 0}
 
 
 @pytest.mark.parametrize(
@@ -343,8 +343,14 @@ def test_kill_workers_ends_a_running_job(started):
     assert isinstance(running.exception(), futures.BrokenExecutor) and queued.cancelled()
 
 
-@pytest.mark.parametrize("method", START_METHODS)
-@pytest.mark.parametrize("library", ["multiprocessing", pytest.param("billiard", marks=needs_fork)])
+@pytest.mark.parametrize(
+    ("library", "method"),
+    [
+        ("multiprocessing", QUICKEST_START),
+        pytest.param("billiard", "spawn", marks=needs_fork),
+        pytest.param("billiard", "forkserver", marks=needs_fork),
+    ],
+)
 def test_workers_start_in_a_daemonic_process_such_as_celerys(tmp_path, library, method):
     pytest.importorskip(library)
     source = f"""

@@ -328,11 +328,11 @@ async def test_stop_through_to_thread_is_the_scopes_only_interrupt_on_asyncio(fr
 
 
 @pytest.mark.only("asyncio")
-async def test_to_thread_passes_on_the_interrupted_of_its_call():
+async def test_to_thread_passes_on_the_interrupted_of_its_call(clock):
     rolled_back = []
-    with patch_blocking(), pytest.raises(DeadlineExceeded), DeadlineBudget(0.3):
+    with patch_blocking(), pytest.raises(DeadlineExceeded), DeadlineBudget(1):
         try:
-            await to_thread(threading.Event().wait)
+            await to_thread(lambda: (clock.advance(1), threading.Event().wait()))
         except Exception:
             await asyncio.sleep(0.001)
             rolled_back.append(True)

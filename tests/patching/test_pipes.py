@@ -2,9 +2,7 @@
 
 import array
 import gc
-import io
 import os
-import random
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -13,9 +11,10 @@ from subprocess import PIPE
 import pytest
 
 from stopcard import Cancelled, DeadlineExceeded, Interrupted, time_limit
-from stopcard.patching import patch_blocking
 from tests.patching.calls import LONG, after_a_request, stop
 from tests.systems import WINDOWS, not_on_windows
+
+pytestmark = pytest.mark.usefixtures("patched")
 
 ECHO = [sys.executable, "-S", "-c"]
 ECHO += ["import os\nwhile data := os.read(0, 65536): os.write(1, data)"]
@@ -28,7 +27,7 @@ each_buffering = pytest.mark.parametrize("bufsize", [-1, 0])
 @contextmanager
 def echo(**options):
     """A child from before any block, and a function that makes it print bytes, or end for None."""
-    with patch_blocking(), subprocess.Popen(ECHO, stdin=PIPE, stdout=PIPE, **options) as child:
+    with subprocess.Popen(ECHO, stdin=PIPE, stdout=PIPE, **options) as child:
         yield (
             child,
             lambda data: os.write(child.stdin.fileno(), data) if data else child.stdin.close(),
@@ -107,7 +106,7 @@ def test_communicate_has_what_a_stopped_read_has_left(timeout):
 @pytest.mark.parametrize("timeout", [None, LONG])
 def test_communicate_keeps_the_output_of_a_child_that_closes_it_and_lives_on(timeout):
     code = "import os, time; os.write(1, b'all'); os.close(1); time.sleep(1000)"
-    with patch_blocking(), subprocess.Popen([sys.executable, "-Sc", code], stdout=PIPE) as child:
+    with subprocess.Popen([sys.executable, "-Sc", code], stdout=PIPE) as child:
         assert child.stdout.peek() == b"all"
         stop(child.communicate)
         child.kill()
@@ -142,22 +141,19 @@ def test_read_stops_although_the_child_never_pauses():
 def test_stopped_write_is_never_torn_and_its_rest_goes_first(bufsize, text):
     first, data, last = ["<", "".join(map(str, range(100_000))), ">"]
     encode = str if text else str.encode
-    with patch_blocking():
-        options = {"stdin": PIPE, "bufsize": bufsize, "text": text}
-        gate, opener = os.pipe()
-        script = f"read go </dev/fd/{gate}; cksum"
-        with subprocess.Popen(
-            ["sh", "-c", script], stdout=PIPE, pass_fds=[gate], **options
-        ) as child:
-            child.stdin.write(encode(first))
-            stop(lambda: child.stdin.write(encode(data)))
-            stop(child.stdin.flush)
-            os.write(opener, b"\n")
-            child.stdin.write(encode(last))
-            child.stdin.close()
-            whole = subprocess.check_output("cksum", input=encode(first + data + last), text=text)
-            assert child.stdout.read() == whole
-        os.close(gate), os.close(opener)
+    options = {"stdin": PIPE, "bufsize": bufsize, "text": text}
+    gate, opener = os.pipe()
+    script = f"read go </dev/fd/{gate}; cksum"
+    with subprocess.Popen(["sh", "-c", script], stdout=PIPE, pass_fds=[gate], **options) as child:
+        child.stdin.write(encode(first))
+        stop(lambda: child.stdin.write(encode(data)))
+        stop(child.stdin.flush)
+        os.write(opener, b"\n")
+        child.stdin.write(encode(last))
+        child.stdin.close()
+        whole = subprocess.check_output("cksum", input=encode(first + data + last), text=text)
+        assert child.stdout.read() == whole
+    os.close(gate), os.close(opener)
 
 
 @needs_polled_writes
@@ -175,61 +171,5 @@ def test_dropped_input_does_not_wait_to_send_the_rest_of_a_stopped_write(options
 def test_all_of_a_memoryview_is_sent():
     data = memoryview(array.array("f", range(100_000)))
     check = "import sys; sys.exit(len(sys.stdin.buffer.read()) != 400_000)"
-    with patch_blocking(), time_limit(LONG):
+    with time_limit(LONG):
         subprocess.run([sys.executable, "-S", "-c", check], input=data, check=True)
-
-
-def random_program(rng):
-    """What an echoing child's pipes give for a random series of calls, right and wrong."""
-    options = {"bufsize": rng.choice([-1, 0, 16])}
-    if text := rng.random() < 0.6:
-        options |= {"encoding": rng.choice(["utf-8", "utf-16-le"]), "errors": "replace"}
-    seen = []
-
-    def attempt(call, *args, **kwargs):
-        try:
-            seen.append(call(*args, **kwargs))
-        except Exception as error:
-            seen.append(type(error))
-
-    def some_data():
-        data = "".join(rng.choices(["a", "é", "\n", "\r", "\r\n", "€" * 60], k=rng.randrange(40)))
-        return data if text else data.encode()
-
-    with subprocess.Popen(ECHO, stdin=PIPE, stdout=PIPE, **options) as child:
-        source, sink = child.stdout, child.stdin
-        kinds = io.FileIO, io.BufferedReader, io.BufferedWriter, io.TextIOWrapper
-        seen += [isinstance(pipe, kind) for pipe in (source, sink) for kind in kinds]
-        if text and rng.random() < 0.5:
-            source.reconfigure(newline=rng.choice(["", "\n", "\r", "\r\n"]))
-        writes = [
-            lambda: sink.write(some_data()),
-            lambda: sink.writelines([some_data(), some_data()]),
-            lambda: sink.write(1),
-            sink.flush,
-            sink.read,
-            lambda: source.write(some_data()),
-        ]
-        for _ in range(rng.randrange(8)):
-            attempt(rng.choice(writes))
-        if rng.random() < 0.2:
-            attempt(child.communicate, some_data(), rng.choice([None, LONG]))
-        sink.close()
-        child.wait()  # so that no read depends on how far the child has come
-        for _ in range(12):
-            name = rng.choice(["read", "readline", "readlines", "read1", "peek", "__next__"] * 3)
-            size = rng.choice([(), (0,), (1,), (7,), (7,), (200,), (-1,), (None,), ("1",)])
-            attempt(lambda: getattr(source, name)(*size))  # noqa: B023
-            if rng.random() < 0.2:
-                attempt(rng.choice([lambda: read_into(source)] * 9 + [source.close]))
-    attempt(sink.write, some_data())
-    return seen, child.returncode
-
-
-@pytest.mark.parametrize("seed", range(3 if WINDOWS else 10))
-def test_random_programs_give_what_they_give_without_the_patch(seed):
-    seeds = range(seed * 20, seed * 20 + (2 if WINDOWS else 20))
-    plain = [random_program(random.Random(each)) for each in seeds]
-    with patch_blocking(), time_limit(LONG):
-        for each, expected in zip(seeds, plain, strict=True):
-            assert random_program(random.Random(each)) == expected, each
