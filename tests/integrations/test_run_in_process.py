@@ -16,6 +16,7 @@ import pytest
 from stopcard import CancellationSource, Cancelled, DeadlineBudget, all_of, observe, scope
 from stopcard.integrations.executors import run_in_process, to_thread
 from stopcard.patching import patch_blocking
+from stopcard.testing import virtual_time
 from tests.integrations import pool_jobs as jobs
 from tests.integrations.children import INTERRUPTED, KILLED, alive, program, until
 from tests.systems import QUICKEST_START, START_METHODS, needs_fork, not_on_windows
@@ -100,6 +101,12 @@ def test_stop_while_the_child_starts_needs_no_grace(method, started):
 
     with pytest.raises(Cancelled), scope(source.token), once(is_starting, source.cancel):
         run_in_process(jobs.spin, started, grace=None)
+
+
+def test_virtual_time_reaches_the_deadline_of_a_child_that_never_ends():
+    with virtual_time(patience=0.005):
+        report = DeadlineBudget(1000).run(lambda _: run_in_process(sum, range(10**15), grace=0))
+    assert report.kind == "deadline-requested"
 
 
 def test_no_process_starts_after_a_stop(started):

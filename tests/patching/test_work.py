@@ -29,6 +29,7 @@ from stopcard import (
     shield,
     stage,
 )
+from stopcard.patching import _cleanup
 from tests.patching.calls import (
     LONG,
     after_a_request,
@@ -249,6 +250,30 @@ def test_a_job_follows_the_shield_or_commit_that_submits_it_also_after_that_has_
             future = pool.submit(lambda: time.sleep(0.001) or "done")
         source.cancel()
     assert future.result() == "done"
+
+
+def test_a_job_that_cleanup_submits_has_cleanups_second(monkeypatch):
+    source = CancellationSource()
+    with pytest.raises(Cancelled), scope(source.token), ThreadPoolExecutor(1) as pool:
+        try:
+            source.cancel()
+        finally:
+            monkeypatch.setattr(_cleanup, "CLEANUP_SECONDS", LONG)
+            saved = pool.submit(lambda: time.sleep(0.001) or "saved")
+        dropped = pool.submit(int)
+    assert (saved.result(), type(dropped.exception())) == ("saved", Cancelled)
+
+
+def test_a_job_of_cleanups_is_cut_with_the_blocks_own_stop(monkeypatch, caplog):
+    source = CancellationSource()
+    monkeypatch.setattr(_cleanup, "CLEANUP_SECONDS", 0.01)
+    with pytest.raises(Cancelled), scope(source.token):
+        try:
+            source.cancel()
+        finally:
+            with ThreadPoolExecutor(1) as pool:
+                endless = pool.submit(time.sleep, LONG)
+    assert endless.exception().came_through(source.token) and "cut short" in caplog.text
 
 
 def test_a_job_follows_its_submitters_inner_block_and_else_the_pools():

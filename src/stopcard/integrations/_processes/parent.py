@@ -15,7 +15,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import Context
 from functools import partial
 from itertools import repeat, takewhile
@@ -26,6 +26,7 @@ from multiprocessing.util import Finalize
 from typing import Any
 
 from ..._blocks.block import blocking_is_patched, make_current, note_interruption
+from ..._tokens.clock import SYSTEM
 from ..._tokens.durations import MILLISECOND, SECOND
 from ..._tokens.lowlevel import ns_left, request_of
 from ..._tokens.system import Countdown, monotonic_ns
@@ -130,7 +131,10 @@ class Worker:
         with suppress(OSError):  # it has died
             message = self.jobs_begun, self._due, blocking_is_patched(), call
             self._line.send_bytes(pickle.dumps(message))
-        if (reply := self._receive(self._pauses(job.token))) is not None:
+        # A test's clock jumps only to a deadline that somebody watches.
+        with nullcontext() if job.token.clock is SYSTEM else job.token.register(lambda: None):
+            reply = self._receive(self._pauses(job.token))
+        if reply is not None:
             return _settle(job, name, *pickle.loads(reply))
         death = BrokenProcessPool(f"the process for {name} {self.kill()} before it had a result")
         return job.fail(Cancelled(job.token) if job.token.requested else death)

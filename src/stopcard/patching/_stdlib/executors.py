@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 
 from ..._blocks.block import BORROWED, OPEN, OUTSIDE, Block, current_block, make_current
 from ..._blocks.current import check
+from ..._blocks.scope import scope
 from ..._blocks.shield import shield
 from ..._tokens import log
 from ..._tokens.lowlevel import ns_left
 from ..._tokens.token import Cancelled
+from .._calls import Calls
 from .._install import Function, Patch
-from .._stoppable import stoppable_throughout
+from .._stoppable import stoppable, stoppable_throughout
 
 T = TypeVar("T")
 
@@ -28,7 +30,11 @@ class _Statement:
     def bind(self, job: Function) -> Function:
         """`job`, to follow the submitter's block if that is in the statement's, or else that."""
         submitter = current_block()
-        return partial(self._run, submitter if self.block in submitter.chain() else self.block, job)
+        if self.block not in submitter.chain():
+            return partial(self._run, self.block, job)
+        if (calls := stoppable()) is not None and calls.is_cleanup:
+            return partial(self._run_as_cleanup, calls, job)
+        return partial(self._run, submitter, job)
 
     def check(self) -> None:
         if self._has_stopped_a_job:
@@ -46,6 +52,17 @@ class _Statement:
             raise
         finally:
             block.leave(None)
+
+    def _run_as_cleanup(self, calls: Calls, job: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """A job that cleanup submits shares cleanup's second."""
+        try:
+            with scope(calls.token):
+                return job(*args, **kwargs)
+        except Cancelled as stop:
+            if not stop.came_through(calls.token):
+                raise
+            self._has_stopped_a_job = True
+            raise calls.stop() from stop
 
 
 def _open_statement(pool: object) -> _Statement | None:
