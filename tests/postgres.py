@@ -19,6 +19,11 @@ def dsn():
     return os.environ.get("STOPCARD_TEST_POSTGRES") or pytest.skip("no STOPCARD_TEST_POSTGRES")
 
 
+def needs_psycopgs_own_cancel():
+    """Before 3.2 it keeps the GIL, which the proxy needs in order to pass it on."""
+    pytest.importorskip("psycopg", minversion="3.2")
+
+
 class Server:
     """Connect with `options`: through the proxy, to a schema of this test's own."""
 

@@ -3,15 +3,17 @@
 PostgreSQL's rows need STOPCARD_TEST_POSTGRES.
 """
 
+import gc
 import os
 import statistics
+import sys
 import time
 from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 
 import sqlalchemy
 
-from stopcard import DeadlineExceeded, stage
+from stopcard import DeadlineBudget, DeadlineExceeded, stage
 from stopcard.patching import patch_blocking
 from tests.benchmarks.timing import looped, race, row, show, table
 from tests.postgres import SLEEP, own_server
@@ -40,9 +42,27 @@ def costs(work):
         with stage("work", limit=3):
             return plain(count)
 
-    unpatched = race({"plain": plain})["plain"]
-    with patch_blocking():
-        return [unpatched, *race({"outside": plain, "inside": in_a_block}).values()]
+    def patched(contender):
+        def run(count):
+            with patch_blocking():
+                return contender(count)
+
+        return run
+
+    times = race({"plain": plain, "outside": patched(plain), "inside": patched(in_a_block)})
+    return [*map(show, times.values()), f"{times['plain'] / times['inside']:.2f}"]
+
+
+def transactions(engine, rounds):
+    """The time of each, and the memory that they keep, in one budget."""
+    with DeadlineBudget(3600):
+        start, blocks = time.process_time(), sys.getallocatedblocks()
+        for _ in range(rounds):
+            with engine.begin() as db:
+                db.exec_driver_sql("UPDATE counter SET i = i + 1")
+        took = time.process_time() - start
+        gc.collect()
+        return show(took / rounds), max(0, sys.getallocatedblocks() - blocks)
 
 
 def main():
@@ -56,14 +76,15 @@ def main():
         for engine in engines.values():
             cleanup.callback(engine.dispose)
 
-        table("A statement under SQLAlchemy", "driver", "work", "unpatched", "no block", "in one")
+        columns = "unpatched", "no block", "in a limit", "times as fast as unpatched"
+        table("A statement under SQLAlchemy", "driver", "work", *columns)
         for name, engine in engines.items():
             with engine.connect() as db:
                 works = {"SELECT 1": lambda db=db: db.exec_driver_sql("SELECT 1").all()}
                 if name == "sqlite3":
                     works["1,000 rows, one by one"] = lambda db=db: list(db.exec_driver_sql(ROWS))
                 for what, work in works.items():
-                    row(name, what, *map(show, costs(work)))
+                    row(name, what, *costs(work))
 
         table("How late a stop ends a statement", "driver", "median", "worst", "frozen server")
         cleanup.enter_context(patch_blocking())
@@ -75,6 +96,12 @@ def main():
                 frozen = show(lateness(engine, slow, server.proxy.freeze))
                 server.proxy.thaw()
             row(name, show(statistics.median(late)), show(max(late)), frozen)
+
+        table("SQLite transactions in one budget", "rounds", "each", "objects kept")
+        with engines["sqlite3"].begin() as db:
+            db.exec_driver_sql("CREATE TABLE counter AS SELECT 0 AS i")
+        for rounds in (10_000, 100_000):
+            row(f"{rounds:,}", *transactions(engines["sqlite3"], rounds))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,21 @@
 import sqlite3
 import threading
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 
 import pytest
 
-from stopcard import CancellationSource, Cancelled, DeadlineBudget, scope, stage
+from stopcard import (
+    CancellationSource,
+    Cancelled,
+    DeadlineBudget,
+    Interrupted,
+    scope,
+    shield,
+    stage,
+)
 from stopcard.integrations.postgres import interruptible
 from stopcard.patching import patch_blocking
+from stopcard.patching._libraries._sql import postgres
 from tests.integrations.children import until
 from tests.postgres import SLEEP, own_server, stopped_when
 
@@ -22,6 +31,7 @@ def driver(request, monkeypatch):
     name, _, old = request.param.partition(" ")
     driver = pytest.importorskip(name)
     if old:
+        pytest.importorskip(name, minversion="3.2")
         monkeypatch.setattr(driver.capabilities, "has_cancel_safe", lambda: False)
     return driver
 
@@ -41,17 +51,54 @@ def execute(connection, sql):
 
 def test_stop_ends_the_statement_on_the_server_and_keeps_the_connection(connection, server):
     with stopped_when(server.sleeping), interruptible(connection, grace=None) as same:
-        execute(same, SLEEP)
+        with suppress(Exception):
+            execute(same, SLEEP)
     assert (server.sleeping(), execute(connection, "SELECT 1")) == (0, 1)
 
 
-def test_deadline_on_a_manual_clock_does_too(connection, server, clock):
+def test_deadline_is_an_ordinary_error_after_which_only_cleanup_is_sent(connection, server, clock):
+    seen = []
+
     def work(_):
         with interruptible(connection, grace=None):
-            execute(connection, SLEEP)
+            try:
+                execute(connection, SLEEP)
+            except Exception as error:
+                seen.extend([type(error), execute(connection, "SELECT 1 FROM pg_sleep(0.03)")])
+            with shield(None):
+                seen.append(execute(connection, "SELECT 2"))
+            seen.append(execute(connection, "SELECT 3"))
 
     threading.Thread(target=lambda: (until(server.sleeping), clock.advance(5))).start()
     assert DeadlineBudget(5).run(work).kind == "deadline-requested"
+    assert seen == [Interrupted, 1, 2]
+
+
+def test_connection_is_not_stopped_outside_the_block(connection):
+    source, factory = CancellationSource(), connection.cursor_factory
+    with scope(source.token):
+        with interruptible(connection):
+            execute(connection, "SELECT 1")
+        source.cancel()
+        assert (execute(connection, "SELECT 2"), connection.cursor_factory) == (2, factory)
+
+
+def test_cursor_from_before_the_block_is_stopped(connection, server):
+    with connection.cursor() as cursor, stopped_when(server.sleeping), interruptible(connection):
+        cursor.execute(SLEEP)
+    assert execute(connection, "SELECT 1") == 1
+
+
+def test_one_stop_sends_five_cancels_at_most(server, monkeypatch):
+    monkeypatch.setattr(postgres, "_BETWEEN_LOOKS", 1_000_000)
+    pauses = [each / 100 for each in postgres._AFTER_EACH_CANCEL]
+    monkeypatch.setattr(postgres, "_AFTER_EACH_CANCEL", pauses)
+    with closing(pytest.importorskip("psycopg").connect(**server.options)) as connection:
+        server.proxy.drops = 1000
+        with stopped_when(server.sleeping), interruptible(connection, grace=0.2):
+            execute(connection, SLEEP)
+        assert connection.closed
+    assert 1 <= 1000 - server.proxy.drops <= 5
 
 
 @pytest.fixture(params=["alone", "under the patch"])

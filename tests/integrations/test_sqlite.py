@@ -1,9 +1,20 @@
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from contextvars import Context, copy_context
 
 import pytest
 
-from stopcard import CancellationSource, Cancelled, DeadlineExceeded, scope, shield, stage
+from stopcard import (
+    CancellationSource,
+    Cancelled,
+    DeadlineBudget,
+    DeadlineExceeded,
+    Interrupted,
+    scope,
+    shield,
+    stage,
+)
 from stopcard.integrations.executors import to_thread
 from stopcard.integrations.sqlite import interruptible
 from tests.integrations.children import program
@@ -34,6 +45,46 @@ def test_deadline_stops_a_statement_and_the_connection_works_afterwards(db):
     with pytest.raises(DeadlineExceeded), stage("query", limit=0.02), interruptible(db):
         db.execute(ENDLESS)
     assert db.execute(LONG).fetchone() == (20000,)
+
+
+def test_deadline_is_an_ordinary_error_and_cleanup_in_the_block_runs(db, clock):
+    db.create_function("run_out", 0, lambda: clock.advance(6))
+    rows = []
+    with pytest.raises(DeadlineExceeded), stage("query", limit=5):
+        with pytest.raises(Interrupted), interruptible(db):
+            try:
+                db.execute(ENDLESS + " WHERE run_out()")
+            finally:
+                rows += db.execute(LONG)
+    assert rows == [(20000,)]
+
+
+def test_late_commit_in_the_block_is_on_record(db, clock):
+    def order(_):
+        with interruptible(db), db:
+            db.execute("INSERT INTO t VALUES (0)")
+            clock.advance(6)
+
+    report = DeadlineBudget(5).run(order)
+    assert (report.ok, [each.name for each in report.commits]) == (True, ["SQL"])
+
+
+def test_block_can_hand_its_connection_to_a_thread_with_a_block_of_its_own(db):
+    def query():
+        with interruptible(db):
+            return db.execute(LONG).fetchone()
+
+    with interruptible(db), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(copy_context().run, query).result() == (20000,)
+
+
+def test_stop_ends_the_wait_for_another_threads_turn(db):
+    def query():
+        with pytest.raises(DeadlineExceeded), stage("query", limit=0.02), interruptible(db):
+            pytest.fail("it is the other thread's turn")
+
+    with interruptible(db), ThreadPoolExecutor(1) as pool:
+        pool.submit(Context().run, query).result()
 
 
 def test_stop_just_before_the_statement_is_not_lost(db, source):

@@ -10,8 +10,8 @@ from typing import TypeVar
 from .._tokens.lowlevel import has_run_out, ns_left, stopped_parent
 from .._workflows.stage import optional_tokens
 from ..patching._calls import Calls
-from ..patching._libraries._sql import note_commit, sqlite
-from ..patching._stoppable import OwnCalls, expect_own_calls, stoppable
+from ..patching._libraries._sql import note_commit, own_calls, sqlite
+from ..patching._stoppable import expect_own_calls
 
 __all__ = ["interruptible"]
 
@@ -41,15 +41,10 @@ def interruptible(connection: C) -> Iterator[C]:
     """
     if not isinstance(connection, sqlite3.Connection):
         raise TypeError(f"connection must be an sqlite3.Connection, not {connection!r}")
-    if (calls := _own_calls()) is not None:
+    if (calls := own_calls()) is not None:
         calls.check()
     with _Statements(connection, calls).following():
         yield connection
-
-
-def _own_calls() -> Calls | None:
-    with OwnCalls():
-        return stoppable()
 
 
 class _Statements:
@@ -127,7 +122,7 @@ class _Statements:
         """The `Calls` whose stop ends the running statement now, if any."""
         if self._ending or not sqlite.has_stopped(self._calls):
             return None
-        calls = _own_calls()  # which differ from the block's in a shield, and in cleanup
+        calls = own_calls()  # which differ from the block's in a shield, and in cleanup
         if calls is not None and calls.is_cleanup and not self._late:
             return self._calls  # only a statement that begins after the request is cleanup
         return calls if sqlite.has_stopped(calls) else None
@@ -136,7 +131,7 @@ class _Statements:
         """Until both the block and its current statement are stopped, as far as deadlines tell."""
         if self._calls is None or (left := ns_left(self._calls.token)) is None:
             return None
-        own = ns_left(calls.token) if (calls := _own_calls()) else None
+        own = ns_left(calls.token) if (calls := own_calls()) else None
         return None if own is None else max(left, own)
 
 

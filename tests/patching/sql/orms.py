@@ -78,7 +78,10 @@ class SqlAlchemy:
         self.sql = pytest.importorskip("sqlalchemy")
         from sqlalchemy import orm
 
+        if database.driver == "psycopg":
+            pytest.importorskip("sqlalchemy", minversion="2")
         if database.driver == "sqlite3":
+            options["poolclass"] = self.sql.pool.QueuePool
             url = f"sqlite:///{database.path}"
         else:
             url = f"postgresql+{database.driver}://"
@@ -133,14 +136,11 @@ class SqlAlchemy:
 
 @cache
 def mapped_order():
-    from sqlalchemy import orm
+    from sqlalchemy import Column, Integer, orm
 
-    class Base(orm.DeclarativeBase):
-        pass
-
-    class Order(Base):
+    class Order(orm.declarative_base()):
         __tablename__ = "orders"
-        id: orm.Mapped[int] = orm.mapped_column(primary_key=True, autoincrement=False)
+        id = Column(Integer, primary_key=True)
 
     return Order
 
@@ -163,6 +163,7 @@ class Django:
         settings["CONN_HEALTH_CHECKS"] = health_checks
         if pool:
             pytest.importorskip("psycopg_pool")
+            pytest.importorskip("django", minversion="5.1")
             settings["OPTIONS"]["pool"] = {"min_size": 1, "max_size": 1}
         settings = db.ConnectionHandler({"default": settings}).settings["default"]
         self._db = db
@@ -176,6 +177,9 @@ class Django:
 
     def roll_back(self):
         self._db.transaction.set_rollback(True, self.ALIAS)
+
+    def on_commit(self, hook, *, robust=False):
+        self._db.transaction.on_commit(hook, self.ALIAS, robust=robust)
 
     def add(self, value):
         orders = self._order.objects.using(self.ALIAS)
@@ -222,7 +226,7 @@ def _order_model():
     from django.conf import settings
 
     if not settings.configured:
-        settings.configure()
+        settings.configure(SECRET_KEY="for the mail of a logged error")
     django.setup(set_prefix=False)
     from django.db import models
 

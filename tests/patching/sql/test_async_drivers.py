@@ -8,12 +8,12 @@ from functools import partial
 
 import pytest
 
-from stopcard import CancellationSource, Cancelled, current_token, scope, stage
+from stopcard import CancellationSource, Cancelled, DeadlineBudget, current_token, scope, stage
 from tests.frameworks import ONE_LOOP
 from tests.integrations.children import until
 from tests.patching.sql.orms import mapped_order
 from tests.patching.sql.random_stops import RandomStops
-from tests.postgres import stopped_when
+from tests.postgres import needs_psycopgs_own_cancel, stopped_when
 
 pytestmark = pytest.mark.only(ONE_LOOP)
 
@@ -76,10 +76,12 @@ async def _aiosqlite(database):
 
 
 @asynccontextmanager
-async def _sqlalchemy(driver, database):
+async def _sqlalchemy(driver, database, way="session"):
     pytest.importorskip("greenlet")
     pytest.importorskip(driver)
-    sql = pytest.importorskip("sqlalchemy")
+    # Older versions close an asyncpg connection before it has sent its cancel.
+    oldest = {"psycopg": "2", "asyncpg": "1.4.51"}.get(driver)
+    sql = pytest.importorskip("sqlalchemy", minversion=oldest)
     from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
     @asynccontextmanager
@@ -88,8 +90,15 @@ async def _sqlalchemy(driver, database):
             session.add(mapped_order()(id=sql.literal_column(str(value))))
             await session.flush()
 
-        async with AsyncSession(engine) as session, session.begin():
-            yield add
+        if way == "engine":
+            async with engine.begin() as db:
+                yield _insert(db.exec_driver_sql)
+        elif way == "maker":
+            async with sql.orm.sessionmaker(engine, class_=AsyncSession).begin() as session:
+                yield add
+        else:
+            async with AsyncSession(engine) as session, session.begin():
+                yield add
 
     url = (
         f"sqlite+aiosqlite:///{database.path}"
@@ -97,7 +106,8 @@ async def _sqlalchemy(driver, database):
         else f"postgresql+{driver}://"
     )
     options = _for_asyncpg(database.options) if driver == "asyncpg" else database.options
-    engine = create_async_engine(url, connect_args=options, pool_size=1, max_overflow=0)
+    pool = {"poolclass": sql.pool.AsyncAdaptedQueuePool, "pool_size": 1, "max_overflow": 0}
+    engine = create_async_engine(url, connect_args=options, **pool)
     try:
         yield transaction
     finally:
@@ -160,6 +170,55 @@ async def test_random_stops_leave_each_transaction_whole_or_absent(setup, databa
     stops.assert_matches(database.committed()[1:])
     if setup == "SQLAlchemy-aiosqlite":
         gc.collect()
+
+
+@pytest.mark.parametrize(
+    ("setup", "way"),
+    [(name, ()) for name in DRIVERS]
+    + [("SQLAlchemy-asyncpg", (way,)) for way in ("engine", "maker")],
+)
+async def test_report_and_database_agree_on_a_late_commit(setup, way, database, clock):
+    async def order(_):
+        async with transaction() as add:
+            await add(1)
+            clock.advance(6)
+
+    async with DRIVERS[setup](database, *way) as transaction:
+        report = await DeadlineBudget(5).run_async(order)
+    outcome = report.ok, [each.name for each in report.commits], database.committed()
+    assert outcome in [(True, ["SQL"], [1]), (False, [], [])]
+
+
+@everywhere
+async def test_task_that_has_entered_no_block_outlives_the_one_that_started_it(setup, database):
+    async def fill():
+        async with transaction() as add:
+            await add(database.brief)
+            await add(2)
+
+    source = CancellationSource()
+    async with DRIVERS[setup](database) as transaction:
+        with pytest.raises(Cancelled), scope(source.token):
+            shared = asyncio.create_task(fill())
+            source.cancel()
+            await asyncio.shield(shared)
+        await shared
+    assert database.committed() == [1, 2]
+
+
+@everywhere
+async def test_child_task_that_the_stop_cancels_has_its_statement_ended(setup, database):
+    async def child():
+        async with transaction() as add:
+            await add(database.slow)
+
+    if setup.endswith("psycopg"):
+        needs_psycopgs_own_cancel()
+    async with DRIVERS[setup](database) as transaction:
+        with stopped_when(database.began):
+            async with asyncio.TaskGroup() as group:
+                group.create_task(child())
+        await assert_recovers(transaction, database)
 
 
 @everywhere

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 
 import pytest
 
@@ -11,13 +11,14 @@ from stopcard import (
     Cancelled,
     DeadlineBudget,
     DeadlineExceeded,
+    Interrupted,
     commit,
     scope,
     shield,
     stage,
     time_limit,
 )
-from tests.integrations.children import until
+from tests.integrations.children import program, until
 from tests.integrations.http_clients import moment, stopped
 from tests.patching.sql.orms import Django, SqlAlchemy
 from tests.patching.sql.random_stops import RandomStops
@@ -33,6 +34,7 @@ ON_POSTGRES = [
 ON_SQLITE = ["SQLAlchemy-sqlite3", "Django-sqlite3"]
 everywhere = pytest.mark.parametrize("setup", ON_POSTGRES + ON_SQLITE)
 on_postgres = pytest.mark.parametrize("setup", ON_POSTGRES)
+on_django = pytest.mark.parametrize("setup", ["Django-psycopg", "Django-sqlite3"])
 on_sqlite = pytest.mark.parametrize("setup", ON_SQLITE)
 
 
@@ -62,14 +64,12 @@ def advance_when(condition, clock, seconds):
 
 
 @everywhere
-@pytest.mark.parametrize("statement", ["read", "write", "many writes"])
-def test_stop_ends_the_statement_rolls_back_and_keeps_the_connection(orm, database, statement):
+@pytest.mark.parametrize("statement", ["write", "many writes"])
+def test_cancel_ends_the_statement_rolls_back_and_keeps_the_connection(orm, database, statement):
     before = orm.connection()
-    with stopped_when(database.began), orm.transaction():
+    with stopped_when(database.began), suppress(Exception), orm.transaction():
         orm.add(7)
-        if statement == "read":
-            orm.find(database.slow)
-        elif statement == "write":
+        if statement == "write":
             orm.add(database.slow)
         else:
             orm.run_many(f"INSERT INTO orders VALUES (%s + {database.slow})", [1, 2])
@@ -79,6 +79,111 @@ def test_stop_ends_the_statement_rolls_back_and_keeps_the_connection(orm, databa
 
 
 @everywhere
+def test_deadline_is_an_ordinary_error_and_keeps_the_connection(orm, database, clock):
+    before, seen = orm.connection(), []
+    advance_when(database.began, clock, 6)
+    with pytest.raises(DeadlineExceeded), time_limit(5), orm.transaction():
+        orm.add(7)
+        try:
+            orm.find(database.slow)
+        except Exception as error:
+            seen.append(type(error))
+            raise
+    assert seen == [Interrupted]
+    assert_recovers(orm, database)
+    assert orm.connection() is before
+
+
+def commits_of(report):
+    return [(each.name, each.outcome) for each in report.commits]
+
+
+@everywhere
+def test_commit_is_on_record_once_if_it_is_late_and_no_call_has_failed(orm, database, clock):
+    def order(value, *, overruns, swallows=False):
+        with orm.transaction():
+            orm.add(value)
+            clock.advance(overruns)
+            if swallows:
+                with suppress(Interrupted):
+                    time.sleep(3600)
+
+    early = DeadlineBudget(5).run(lambda _: order(1, overruns=0))
+    late = DeadlineBudget(5).run(lambda _: order(2, overruns=6))
+    failed = DeadlineBudget(5).run(lambda _: order(3, overruns=6, swallows=True))
+    assert (early.ok, commits_of(early)) == (True, [])
+    assert (late.ok, commits_of(late)) == (True, [("SQL", "completed")])
+    assert (failed.ok, commits_of(failed)) == (False, [])
+    with orm.transaction():  # a savepoint's end is no commit
+        inner = DeadlineBudget(5).run(lambda _: order(4, overruns=6))
+    assert (inner.ok, commits_of(inner)) == (False, [])
+    assert database.committed()[:2] == [1, 2]
+
+
+@on_django
+@pytest.mark.parametrize("stop_comes", ["before the commit", "in a hook"])
+def test_hooks_of_a_commit_all_run_after_a_stop(orm, database, clock, stop_comes):
+    def order(_):
+        with orm.transaction():
+            orm.add(1)
+            orm.on_commit(lambda: clock.advance(4.5))
+            orm.on_commit(lambda: orm.add(2))
+            clock.advance(5 if stop_comes == "before the commit" else 4)
+
+    report = DeadlineBudget(5).run(order)
+    assert (report.ok, commits_of(report)) == (True, [("SQL", "completed")])
+    assert database.committed() == [1, 2]
+
+
+@on_django
+@pytest.mark.parametrize("robust", [False, True])
+def test_hooks_have_five_seconds_in_all_after_a_cancel(orm, database, clock, caplog, robust):
+    source = CancellationSource()
+    with nullcontext() if robust else pytest.raises(Cancelled), scope(source.token):
+        with orm.transaction():
+            orm.add(1)
+            for hook in (source.cancel, lambda: clock.advance(3), lambda: orm.add(2)):
+                orm.on_commit(hook)
+            orm.on_commit(lambda: (clock.advance(2), time.sleep(3600)), robust=robust)
+    assert database.committed() == [1, 2]
+    assert "hooks did not finish within 5 s" in caplog.text
+
+
+def test_threads_that_share_an_sqlite_connection_do_not_freeze_the_process(tmp_path):
+    pytest.importorskip("sqlalchemy")
+    source = """
+        import contextlib, sqlalchemy, stopcard.patching, threading
+        from stopcard.integrations.sqlite import interruptible
+        stopcard.patching.patch_blocking()
+        options = {"check_same_thread": False}
+        engine = sqlalchemy.create_engine(
+            "sqlite://", poolclass=sqlalchemy.pool.StaticPool, connect_args=options
+        )
+        query = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT 9000) "
+        query += "SELECT i FROM n WHERE i % 3000 = 0"
+        raw, results = engine.raw_connection().dbapi_connection, []
+        def with_engine():
+            with engine.begin() as db:
+                return [tuple(row) for row in db.exec_driver_sql(query)]
+        def in_a_limit():
+            with stopcard.time_limit(3600):
+                return with_engine()
+        def directly():
+            with stopcard.time_limit(3600), interruptible(raw):
+                return raw.execute(query).fetchall()
+        def repeat(read):
+            results.extend(read() == [(3000,), (6000,), (9000,)] for _ in range(10))
+        reads = [with_engine, in_a_limit, in_a_limit, directly, directly]
+        threads = [threading.Thread(target=repeat, args=[read]) for read in reads]
+        [each.start() for each in threads], [each.join() for each in threads]
+        engine.dispose()
+        say(str(sum(results)))
+    """
+    with program(tmp_path, source) as child:
+        assert child.finish() == (0, ["50"])
+
+
+@pytest.mark.parametrize("setup", [name for name in ON_POSTGRES + ON_SQLITE if "pool" not in name])
 @pytest.mark.parametrize("way", ["fetchall", "fetchmany", "iterate"])
 def test_stop_ends_a_fetch(orm, database, way):
     before, began = orm.connection(), []

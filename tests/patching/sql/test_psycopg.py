@@ -10,7 +10,7 @@ from stopcard import CancellationSource, Cancelled, scope, stage
 from stopcard.integrations.postgres import interruptible
 from tests.integrations.children import until
 from tests.integrations.http_clients import moment, stopped
-from tests.postgres import SLEEP, stopped_when
+from tests.postgres import SLEEP, needs_psycopgs_own_cancel, stopped_when
 
 psycopg = pytest.importorskip("psycopg")
 
@@ -60,6 +60,8 @@ def _also_interruptible(db):
     [_statement, _many, _stream, _named_cursor, _copy_out, _pipeline, _also_interruptible],
 )
 def test_stop_ends_the_call_rolls_back_and_keeps_the_connection(db, server, call):
+    if call in (_stream, _copy_out):
+        needs_psycopgs_own_cancel()
     with stopped_when(server.sleeping), db.transaction():
         db.execute("INSERT INTO orders VALUES (1)")
         call(db)
@@ -77,6 +79,7 @@ def test_pipeline_that_is_left_after_the_stop_has_its_statements_cancelled(db, m
 
 
 def test_stop_ends_a_copy_in_and_adds_no_row(db):
+    pytest.importorskip("psycopg", minversion="3.2")  # which no longer replaces the error
     source = CancellationSource()
     with pytest.raises(Cancelled), scope(source.token):
         with db.cursor().copy("COPY orders FROM STDIN") as copy:
@@ -91,7 +94,7 @@ def test_stop_ends_a_wait_for_notifications_and_later_ones_arrive(db, server):
     with stopped(moment):
         list(db.notifies())
     server.monitor.execute(f"NOTIFY {server.name}, 'hello'")
-    assert [each.payload for each in db.notifies(stop_after=1)] == ["hello"]
+    assert next(db.notifies()).payload == "hello"
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
@@ -116,7 +119,8 @@ def test_transaction_that_a_stop_has_failed_never_seems_to_commit(db, server, cl
 @pytest.fixture
 def pool(server):
     kind = pytest.importorskip("psycopg_pool").ConnectionPool
-    with kind(kwargs=server.options, min_size=1, check=kind.check_connection) as pool:
+    check = {"check": kind.check_connection} if hasattr(kind, "check_connection") else {}
+    with kind(kwargs=server.options, min_size=1, open=True, **check) as pool:
         pool.wait()
         yield pool
 
@@ -130,6 +134,7 @@ def test_pool_loses_no_connection(pool, server, waits_for, short_grace):
         with pool.connection(), stopped(moment):
             pool.getconn()
     elif waits_for == "the pool's check":
+        pytest.importorskip("psycopg_pool", minversion="3.2")
         server.proxy.freeze()
         with stopped_when(lambda: server.proxy.holding):
             pool.getconn()

@@ -20,9 +20,11 @@ _ENDS_WITHIN = 0.05  # seconds after a stop, for a statement that waits for no l
 
 
 def _execute(original: Any) -> Any:
+    tidy = handing_back(original)
+
     async def execute(self: Any, fn: Any, /, *args: Any, **options: Any) -> Any:
         if (name := getattr(fn, "__name__", "")) not in _STOPPED or self._connection is None:
-            return await original(self, fn, *args, **options)
+            return await tidy(self, fn, *args, **options)
         import asyncio
 
         from ._sql import sqlite  # late, since Python can be built without it

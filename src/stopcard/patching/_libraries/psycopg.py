@@ -177,7 +177,7 @@ PATCHES = Library(
     Patch("psycopg:Transaction.__exit__", _commit),
     Patch("psycopg:AsyncTransaction.__aexit__", _commit),
     Patch("psycopg.waiting:wait_connect", _wait_connect, aliases=False, optional=True),
-) + Library("psycopg-pool", oldest="3.1", otherwise="a cancel may cost it a connection").patches(
+) + Library("psycopg-pool", oldest="3.1.9", otherwise="a cancel may cost it a connection").patches(
     Patch("psycopg_pool.pool:WaitingClient.wait", _wait_for_pool),
     Patch("psycopg_pool:ConnectionPool._check_connection", _check_for_pool, optional=True),
 )

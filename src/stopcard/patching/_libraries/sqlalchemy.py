@@ -21,12 +21,17 @@ def _execute(original: Any) -> Any:
     return execute
 
 
+def _of_driver(connection: Any) -> Any:
+    """SQLAlchemy passes the pool's proxy, or at times the driver's connection itself."""
+    return getattr(connection, "dbapi_connection", connection)
+
+
 def _on_connection(make_call: Any) -> Any:
     def wrap(original: Any) -> Any:
         def method(self: Any, dbapi_connection: Any) -> Any:
-            # It is the pool's proxy, or the driver's connection itself.
-            connection = getattr(dbapi_connection, "dbapi_connection", dbapi_connection)
-            return make_call(connection, partial(original, self, dbapi_connection))
+            return make_call(
+                _of_driver(dbapi_connection), partial(original, self, dbapi_connection)
+            )
 
         return method
 
@@ -35,9 +40,7 @@ def _on_connection(make_call: Any) -> Any:
 
 def _roll_back_to_savepoint(original: Any) -> Any:
     def roll_back(self: Any, connection: Any, name: str) -> None:
-        dbapi.tidy(
-            connection.connection.dbapi_connection, partial(original, self, connection, name)
-        )
+        dbapi.tidy(_of_driver(connection.connection), partial(original, self, connection, name))
 
     return roll_back
 
@@ -128,7 +131,7 @@ def _handle_error(original: Any) -> Any:
 
     def handle(self: Any, e: Any, statement: Any, *args: Any, **options: Any) -> None:
         if isinstance(e, Cancelled) and not (self.closed or self.invalidated):
-            is_sound = dbapi.is_sound(self.connection.dbapi_connection)
+            is_sound = dbapi.is_sound(_of_driver(self.connection))
             if is_sound != isinstance(e, Interrupted):
                 e = (Interrupted if is_sound else Cancelled)(e.token)
             _parameters, _cursor, context, *_ = args
@@ -147,7 +150,7 @@ _ASYNC = "sqlalchemy.ext.asyncio"
 
 PATCHES = Library(
     "SQLAlchemy",
-    oldest="1.4.24",
+    oldest="1.4.46",  # before it, a pool can lose a connection to any `BaseException`
     otherwise="its statements on psycopg2 and SQLite will not be stopped",
     needs=[f"{_TRANSACTION}._rollback_exception", f"{_TRANSACTION}._transaction_is_closed"],
 ).patches(

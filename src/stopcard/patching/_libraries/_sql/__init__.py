@@ -17,6 +17,8 @@ from ...._tokens.durations import SECOND
 from ...._tokens.errors import errors_in
 from ...._tokens.lowlevel import ns_left, token_apart
 from ...._workflows.commit import record_late_commit
+from ..._calls import Calls
+from ..._stoppable import OwnCalls, stoppable
 
 LOST = (
     "this transaction was rolled back, since a stop had ended one of its statements. To go on "
@@ -27,6 +29,12 @@ LOST = (
 GRACE = 1.0  # seconds for which a database may keep a stopped caller waiting
 
 _recorded: ContextVar[object] = ContextVar("stopcard.sql_commit", default=None)
+
+
+def own_calls() -> Calls | None:
+    """As `stoppable`, for a call in an `interruptible`, which needs no `patch_blocking`."""
+    with OwnCalls():
+        return stoppable()
 
 
 def note_commit() -> None:

@@ -23,7 +23,7 @@ from ...._tokens.lowlevel import raise_stop
 from ...._tokens.system import Bell
 from ..._calls import Calls
 from ..._stdlib.connections import shut_down
-from ..._stoppable import OwnCalls, stoppable
+from ..._stoppable import stoppable
 from .. import _sql
 from .postgres_cancel import Send, for_psycopg, for_psycopg2
 
@@ -74,10 +74,7 @@ def is_own(connection: object) -> bool:
 
 
 def stoppable_on(connection: object) -> Calls | None:
-    if is_own(connection):
-        with OwnCalls():
-            return stoppable()
-    return stoppable()
+    return _sql.own_calls() if is_own(connection) else stoppable()
 
 
 def forget_stop(connection: object) -> bool:

@@ -21,7 +21,7 @@ from ...._tokens.errors import broke_connection
 from ...._tokens.lowlevel import ns_left
 from ..._calls import Calls
 from ..._stdlib.readiness import wait_in_slices
-from . import error_code
+from . import error_code, own_calls
 
 T = TypeVar("T")
 
@@ -96,9 +96,10 @@ class Handlers:
             if ask is not None:
                 self._asks.remove(ask)
                 if not self._asks:
-                    if self._busy_timeout is not None:
-                        self._restore_busy_timeout(connection)
+                    busy_timeout, self._busy_timeout = self._busy_timeout, None
                     connection.set_progress_handler(None, 0)
+                    if busy_timeout is not None:
+                        _restore_busy_timeout(connection, *busy_timeout)
         except sqlite3.ProgrammingError:
             pass  # it has been closed
         finally:
@@ -181,14 +182,9 @@ class Handlers:
     def _wait_for_turn(self, connection: sqlite3.Connection, ask: Ask | None) -> bool:
         if any(block.connection is connection for block in open_blocks.get()):
             return False  # the block that has the turn has handed its work to this thread
-        if (calls := ask and ask()) is None:
+        if ask is None or (calls := own_calls()) is None:
             return self._turn.acquire()
         return wait_in_slices(calls, lambda seconds: self._turn.acquire(timeout=seconds), None)
-
-    def _restore_busy_timeout(self, connection: sqlite3.Connection) -> None:
-        (usual, current), self._busy_timeout = self._busy_timeout or (0, 0), None
-        if current != usual and _busy_timeout(connection) == current:  # else the user has set it
-            compile_only(connection, f"PRAGMA busy_timeout = {usual}")
 
 
 @lru_cache(maxsize=64)  # which keeps those of the busiest connections between calls
@@ -245,6 +241,11 @@ def _busy_timeout(connection: sqlite3.Connection) -> int:
         return int(cursor.execute("PRAGMA busy_timeout").fetchall()[0][0])
     except (sqlite3.DatabaseError, IndexError):
         return 0
+
+
+def _restore_busy_timeout(connection: sqlite3.Connection, usual: int, current: int) -> None:
+    if current != usual and _busy_timeout(connection) == current:  # else the user has set it
+        compile_only(connection, f"PRAGMA busy_timeout = {usual}")
 
 
 def _forget_turns() -> None:
