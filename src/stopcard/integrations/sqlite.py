@@ -4,6 +4,7 @@ import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import TypeVar
 
@@ -24,6 +25,9 @@ _LOST = (
 )
 
 expect_own_calls()
+
+# For each connection, the innermost block around the caller. Another task may have one too.
+_open: ContextVar[dict[sqlite3.Connection, "_Statements"]] = ContextVar("stopcard.sqlite_blocks")
 
 
 @contextmanager
@@ -51,7 +55,7 @@ class _Statements:
     """Those of one `interruptible`. `sqlite3` cannot be patched, so its trace tells of each."""
 
     def __init__(self, connection: sqlite3.Connection, calls: Calls | None) -> None:
-        self.connection = connection
+        self._connection = connection
         self._stopped_by: Calls | None = None
         self._handlers = sqlite.handlers_of(id(connection))
         self._calls = calls
@@ -61,61 +65,52 @@ class _Statements:
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        connection, handlers = self.connection, self._handlers
-        blocks = (self, *sqlite.open_blocks.get())
+        connection = self._connection
+        ask, trace = partial(_ask, connection), partial(_trace, connection)
         with ExitStack() as stack:
-            taken = handlers.enter(connection, self._ask)
-            stack.callback(handlers.leave, connection, self._ask, taken=taken)
-            stack.callback(sqlite.open_blocks.reset, sqlite.open_blocks.set(blocks))
+            stack.callback(_open.reset, _open.set({**_open.get({}), connection: self}))
+            stack.enter_context(self._handlers.following(connection, ask, trace))
+            self._handlers.cap_lock_waits(connection, self._time_left())
             # With `autocommit=False` a transaction is always open, and `commit` reports its loss.
             if getattr(connection, "autocommit", True):
                 self._in_older_transaction = connection.in_transaction
-            # A first statement would wait for the schema before any callback, so read it now.
-            handlers.cap_lock_waits(connection, 0)
-            sqlite.compile_only(connection, "SELECT 1 FROM sqlite_master")
-            handlers.cap_lock_waits(connection, self._time_left())
-            stack.enter_context(handlers.tracing(connection, partial(_trace, connection)))
             try:
                 yield
-            except BaseException as error:
-                handlers.abandon(connection, error)
+            except Exception as error:
                 if sqlite.is_interruption(error) and sqlite.has_stopped(self._calls):
                     raise self._stop() from error
                 raise
-            finally:
-                with suppress(sqlite3.ProgrammingError):  # it has been closed
-                    self._end_statement()
             if self._stopped_by is not None:  # the block caught the error, and has half the rows
                 raise self._stop()
+            with suppress(sqlite3.ProgrammingError):  # it has been closed
+                self._end_statement()
 
     def _stop(self) -> BaseException:
         calls = self._stopped_by or self._calls
         assert calls is not None
         dropped = (has_run_out(each) and stopped_parent(each) is None for each in optional_tokens())
-        if self._in_older_transaction and any(dropped) and not self.connection.in_transaction:
+        if self._in_older_transaction and any(dropped) and not self._connection.in_transaction:
             return sqlite3.OperationalError(_LOST)
         return calls.stop()
 
     def begin_statement(self, sql: str) -> None:
         self._end_statement()
         if self._stopped_by is None:
-            self._in_older_transaction &= self.connection.in_transaction
+            self._in_older_transaction &= self._connection.in_transaction
         self._late = sqlite.has_stopped(self._calls)
         self._ending = _ENDS_A_TRANSACTION.match(sql) if self._late else None
-        self._handlers.cap_lock_waits(self.connection, self._time_left())
+        self._handlers.cap_lock_waits(self._connection, self._time_left())
         # SQLite counts instructions for each statement, so it would never look during a short one.
-        self._handlers.look_every(self.connection, 1 if self._stopping() else sqlite.STEPS)
+        self._handlers.look_every(self._connection, 1 if self._stopping() else sqlite.STEPS)
 
     def _end_statement(self) -> None:
         commits, self._ending = self._ending and self._ending[1], None
-        if commits and not self.connection.in_transaction and self._stopped_by is None:
+        if commits and not self._connection.in_transaction and self._stopped_by is None:
             note_commit()
 
-    def _ask(self) -> Calls | None:
-        block = _innermost(self.connection)  # another task may have entered this one
-        if block is None or (calls := block._stopping()) is None:
-            return None
-        block._stopped_by = block._stopped_by or calls
+    def look(self) -> Calls | None:
+        calls = self._stopping()
+        self._stopped_by = self._stopped_by or calls
         return calls
 
     def _stopping(self) -> Calls | None:
@@ -135,11 +130,11 @@ class _Statements:
         return None if own is None else max(left, own)
 
 
-def _innermost(connection: sqlite3.Connection) -> _Statements | None:
-    return next((each for each in sqlite.open_blocks.get() if each.connection is connection), None)
+def _ask(connection: sqlite3.Connection) -> Calls | None:
+    return block.look() if (block := _open.get({}).get(connection)) else None
 
 
 def _trace(connection: sqlite3.Connection, sql: str) -> bool:
-    if (block := _innermost(connection)) is not None:
+    if block := _open.get({}).get(connection):
         block.begin_statement(sql)
     return False

@@ -39,7 +39,7 @@ def _execute(original: Any) -> Any:
             make_call = partial(sqlite.run, calls=calls)
             call = partial(dbapi.commit, connection, call, make_call)
         else:
-            call = partial(sqlite.run, connection, call, calls)
+            call = partial(sqlite.run, connection, call, calls, *args[:1])
         try:
             # The thread ends a commit by itself, and only its answer says what became of that.
             with shield(None) if commits and calls is not None else nullcontext():

@@ -30,7 +30,7 @@ def _call(database: Any, make_call: Callable[..., Any], *args: Any) -> Any:
 def _execute(original: Any) -> Any:
     def execute(self: Any, *args: Any, **options: Any) -> Any:
         call = partial(original, self, *args, **options)
-        return _call(self.db, dbapi.execute, self.db.connection, call)
+        return _call(self.db, dbapi.execute, self.db.connection, call, *args[:1])
 
     return execute
 
@@ -141,7 +141,8 @@ def _open_sqlite(original: Any) -> Any:
         connection = (conn_params.get("factory") or self.Database.Connection)(**conn_params)
         params = {**conn_params, "factory": lambda *args, **options: connection}
         try:
-            return dbapi.execute(connection, partial(original, self, params))
+            sql = self.settings_dict["OPTIONS"].get("init_command")
+            return dbapi.execute(connection, partial(original, self, params), sql)
         except BaseException:
             connection.close()
             raise

@@ -14,9 +14,9 @@ from ._sql import LOST, dbapi, handing_back
 
 
 def _execute(original: Any) -> Any:
-    def execute(self: Any, cursor: Any, *args: Any, **options: Any) -> Any:
-        call = partial(original, self, cursor, *args, **options)
-        return dbapi.execute(getattr(cursor, "connection", None), call)
+    def execute(self: Any, cursor: Any, statement: str, *args: Any, **options: Any) -> Any:
+        call = partial(original, self, cursor, statement, *args, **options)
+        return dbapi.execute(getattr(cursor, "connection", None), call, statement)
 
     return execute
 
@@ -81,7 +81,9 @@ class _Rows:
     """Stands in for a cursor that gets its rows from the database as they are fetched."""
 
     def __init__(self, cursor: Any, fetch: Callable[[Any], Any]) -> None:
-        vars(self).update(_cursor=cursor, _fetch=fetch, fetchone=partial(fetch, cursor.fetchone))
+        own = self.__dict__  # any other attribute is set on the cursor
+        own["_cursor"], own["_fetch"] = cursor, fetch
+        own["fetchone"] = partial(fetch, cursor.fetchone)
 
     def fetchmany(self, *args: Any, **options: Any) -> Any:
         return self._fetch(partial(self._cursor.fetchmany, *args, **options))
@@ -106,21 +108,21 @@ class _Rows:
         setattr(self._cursor, name, value)
 
 
-def _rows(cursor: Any) -> Any:
-    fetch = None if isinstance(cursor, _Rows) else dbapi.fetcher(cursor)
-    return cursor if fetch is None else _Rows(cursor, fetch)
-
-
 def _make_result(original: Any) -> Any:
     def make_result(self: Any) -> Any:
-        self.cursor = _rows(self.cursor)
+        if (fetch := dbapi.fetcher(self.cursor)) is not None:
+            self.cursor = _Rows(self.cursor, fetch)
         return original(self)
 
     return make_result
 
 
 def _fetch_inserted(original: Any) -> Any:
-    return lambda self, cursor: original(self, _rows(cursor))
+    def fetch_inserted(self: Any, cursor: Any) -> Any:
+        fetch = dbapi.fetcher(cursor)
+        return original(self, cursor if fetch is None else _Rows(cursor, fetch))
+
+    return fetch_inserted
 
 
 def _handle_error(original: Any) -> Any:

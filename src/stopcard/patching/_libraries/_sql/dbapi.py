@@ -4,7 +4,6 @@ Each function takes the driver's connection, and the call to make. psycopg needs
 it is patched itself, and so are the sockets of drivers that are written in Python.
 """
 
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -12,22 +11,25 @@ from typing import Any, TypeVar
 
 from stopcard import Cancelled, shield
 
-from ...._blocks.block import OUTSIDE, last_entered
 from ..._stoppable import stoppable
 from . import LOST, note_commit, postgres
 from .postgres import FAILED, IDLE, IN_TRANSACTION, Canceller, is_psycopg, is_psycopg2
 
-with suppress(ImportError):  # Python can be built without it, and then has no such connection
+try:
+    from sqlite3 import Connection as Sqlite
+
     from . import sqlite
+except ImportError:  # Python can be built without it
+    Sqlite = ()  # type: ignore[assignment,misc]
 
 T = TypeVar("T")
 
 
-def execute(connection: Any, call: Callable[[], T]) -> T:
+def execute(connection: Any, call: Callable[[], T], sql: object = "") -> T:
     """Make a call that a stop refuses, or cancels in the database."""
     connection = _unwrapped(connection)
-    if _is_sqlite(connection):
-        return sqlite.run(connection, call, stoppable())
+    if isinstance(connection, Sqlite):
+        return sqlite.run(connection, call, stoppable(), sql)
     if not is_psycopg2(connection) or (calls := postgres.stoppable_on(connection)) is None:
         return call()
     calls.check()
@@ -38,7 +40,7 @@ def execute(connection: Any, call: Callable[[], T]) -> T:
 def tidy(connection: Any, call: Callable[[], T]) -> T:
     """Make a call that only a server that does not answer may end, such as a rollback."""
     connection, calls = _unwrapped(connection), stoppable()
-    if _is_sqlite(connection):
+    if isinstance(connection, Sqlite):
         call = partial(sqlite.run, connection, call, None)
         if calls is not None:
             with shield(None):
@@ -52,13 +54,13 @@ def tidy(connection: Any, call: Callable[[], T]) -> T:
 def commit(connection: Any, call: Callable[[], object], make_call: Any = execute) -> bool:
     """Make a commit that a stop refuses or cancels. Return False if it had nothing to do."""
     connection = _unwrapped(connection)
-    if _is_sqlite(connection):
+    if isinstance(connection, Sqlite):
         return sqlite.run(connection, partial(_commit, connection, call, make_call), None)
     return _commit(connection, call, make_call)
 
 
 def _commit(connection: Any, call: Callable[[], object], make_call: Any) -> bool:
-    if _is_sqlite(connection):
+    if isinstance(connection, Sqlite):
         is_open, error = connection.in_transaction, connection.OperationalError
         lost = sqlite.forget_stop(connection)
     elif _is_postgres(connection):
@@ -85,16 +87,15 @@ def is_sound(connection: Any) -> bool:
     connection = _unwrapped(connection)
     if _is_postgres(connection):
         return postgres.status(connection) in (IDLE, IN_TRANSACTION, FAILED)
-    return _is_sqlite(connection)
+    return isinstance(connection, Sqlite)
 
 
 def fetcher(cursor: Any) -> Callable[[Callable[[], T]], T] | None:
     """What makes a fetch of `cursor`. None if that has its rows already, or is patched itself."""
     connection = _unwrapped(getattr(cursor, "connection", None))
-    if _is_sqlite(connection):
-        run = sqlite.handlers_of(id(connection)).run
+    if isinstance(connection, Sqlite):
         # One row takes less time than a check would, so only the progress handler asks.
-        return lambda call: run(connection, call, None if last_entered() is OUTSIDE else stoppable)
+        return partial(sqlite.handlers_of(id(connection)).run, connection, stoppable)
     if is_psycopg2(connection) and cursor.name is not None:
         return partial(execute, connection)
     return None
@@ -102,18 +103,14 @@ def fetcher(cursor: Any) -> Callable[[Callable[[], T]], T] | None:
 
 def close(cursor: Any, call: Callable[[], T]) -> T:
     connection = _unwrapped(cursor.connection)
-    if _is_sqlite(connection):
-        return sqlite.run(connection, call, None)
+    if isinstance(connection, Sqlite):
+        return sqlite.handlers_of(id(connection)).run(connection, None, call)
     return tidy(connection, call)
 
 
 def _unwrapped(connection: Any) -> Any:
     """Tracing libraries hand a framework a proxy."""
     return getattr(connection, "__wrapped__", connection)
-
-
-def _is_sqlite(connection: Any) -> bool:
-    return isinstance(connection, getattr(sys.modules.get("_sqlite3"), "Connection", ()))
 
 
 def _is_postgres(connection: Any) -> bool:

@@ -4,23 +4,25 @@ It uses the progress handler and never `interrupt()`, which is lost just before 
 otherwise fails every statement, a rollback too, while any cursor of the connection is open.
 """
 
-import math
 import os
 import sqlite3
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache
+from sqlite3 import Connection
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+from ...._blocks.block import OUTSIDE, last_entered
 from ...._tokens.durations import MILLISECOND
 from ...._tokens.errors import broke_connection
 from ...._tokens.lowlevel import ns_left
 from ..._calls import Calls
 from ..._stdlib.readiness import wait_in_slices
+from ..._stoppable import stoppable
 from . import error_code, own_calls
 
 T = TypeVar("T")
@@ -29,15 +31,13 @@ Ask = Callable[[], Calls | None]
 """Gives the `Calls` of the running statement, or None if nothing stops that."""
 
 STEPS = 20_000  # instructions between two looks. Each takes the GIL, so fewer is not free
-_ROUND_TO = 5  # ms, for a busy timeout, so that a run of statements seldom changes it
 
 # SQLite rolls back the whole transaction of an interrupted write, and a framework cannot tell. So
 # this savepoint begins another, which holds any later writes, and which may not be committed.
 _MARK = "stopcard_lost_the_transaction"
 _marked: set[int] = set()  # the ids of the connections that may have it
 
-open_blocks: ContextVar[tuple[Any, ...]] = ContextVar("stopcard.sqlite", default=())
-"""The `interruptible`s around the caller, innermost first. Each has its `connection`."""
+_turns_held: ContextVar[tuple["Handlers", ...]] = ContextVar("stopcard.sqlite", default=())
 
 
 class Handlers:
@@ -49,100 +49,107 @@ class Handlers:
 
     def __init__(self) -> None:
         self._turn = threading.RLock()
-        self._asks: list[Ask] = []  # of the calls that can be stopped, innermost last
+        self._ask: Ask | None = None  # of the innermost call that can be stopped
+        self._blocks = 0  # that are `following` it
         self._progress = self._keeping_errors(self._must_stop).__next__
-        self._tracers = 0
         self._failure: BaseException | None = None  # which ends any statement
         self._busy_timeout: tuple[int, int] | None = None  # the usual and the current one, in ms
 
-    def run(self, connection: sqlite3.Connection, call: Callable[[], T], ask: Ask | None) -> T:
-        """Make the call in the thread's turn. Raises the stop if that has ended it."""
-        taken = self.enter(connection, ask)
+    def run(
+        self, connection: Connection, ask: Ask | None, call: Callable[[], T], ns: int | None = None
+    ) -> T:
+        """Make the call in the thread's turn, with `ns` for locks. Raises a stop that ends it."""
+        if ask is stoppable and last_entered() is OUTSIDE:
+            ask = None  # the connection keeps any progress handler of its own
+        taken = self._turn.acquire(False) or self._wait_for_turn(ask)
+        outer, self._ask = self._ask, ask or self._ask
         try:
+            if ask is None:
+                return call()
             in_transaction = connection.in_transaction
+            if outer is None:
+                connection.set_progress_handler(self._progress, STEPS)
+            if ns is not None:
+                self.cap_lock_waits(connection, ns)
             try:
                 return call()
             except Exception as error:
-                if ask is None or not is_interruption(error):
+                if not is_interruption(error):
                     raise
                 ending = error  # `ask` would take a call in this clause for cleanup
-            if (calls := ask()) is None or not has_stopped(calls):
-                raise ending
-            stop = calls.stop()
-            if in_transaction and not connection.in_transaction:
-                sqlite3.Cursor(connection).execute(f"SAVEPOINT {_MARK}")
-                _marked.add(id(connection))
-                broke_connection(stop)  # a rollback to one of the old savepoints will fail
-            raise stop from ending
+            raise _stop_in_place_of(ending, connection, ask(), in_transaction=in_transaction)
         finally:
-            self.leave(connection, ask, taken=taken)
-
-    def enter(self, connection: sqlite3.Connection, ask: Ask | None) -> bool:
-        """Begin a call, or a block of them. Return whether it has taken the turn."""
-        taken = self._turn.acquire(False) or self._wait_for_turn(connection, ask)
-        if ask is not None:
-            self._asks.append(ask)
-            if len(self._asks) == 1:
-                try:
-                    connection.set_progress_handler(self._progress, STEPS)
-                except BaseException:
-                    self.leave(connection, ask, taken=taken)
-                    raise
-        return taken
-
-    def leave(self, connection: sqlite3.Connection, ask: Ask | None, *, taken: bool) -> None:
-        failure, self._failure = self._failure, None
-        try:
-            if ask is not None:
-                self._asks.remove(ask)
-                if not self._asks:
-                    busy_timeout, self._busy_timeout = self._busy_timeout, None
-                    connection.set_progress_handler(None, 0)
-                    if busy_timeout is not None:
-                        _restore_busy_timeout(connection, *busy_timeout)
-        except sqlite3.ProgrammingError:
-            pass  # it has been closed
-        finally:
+            self._ask = outer
+            if outer is None and ask is not None:
+                self._leave_none(connection)
+            failure, self._failure = self._failure, None
             if taken:
                 self._turn.release()
+            if failure is not None:
+                raise failure from None
+
+    @contextmanager
+    def following(
+        self, connection: Connection, ask: Ask, trace: Callable[[str], bool]
+    ) -> Iterator[None]:
+        """As `run`, for a block of calls. Blocks that overlap share the first one's functions."""
+        with ExitStack() as stack:
+            if self._turn.acquire(False) or self._wait_for_turn(ask):
+                stack.callback(self._turn.release)
+            stack.callback(_turns_held.reset, _turns_held.set((self, *_turns_held.get())))
+            self._blocks += 1
+            stack.callback(self._end_block, connection)
+            if self._blocks == 1:
+                self._ask = ask
+                connection.set_progress_handler(self._progress, STEPS)
+                # A first statement would wait for the schema before any callback, so read it now.
+                self.cap_lock_waits(connection, 0)
+                with suppress(sqlite3.DatabaseError):
+                    connection("SELECT 1 FROM sqlite_master")  # only compiles it
+                connection.set_trace_callback(self._keeping_errors(trace).send)
+            try:
+                yield
+            except BaseException as error:
+                self._abandon(connection, error)
+                raise
+
+    def look_every(self, connection: Connection, steps: int) -> None:
+        connection.set_progress_handler(self._progress, steps)
+
+    def cap_lock_waits(self, connection: Connection, ns: int | None) -> None:
+        """No callback runs while SQLite waits for a lock, so a timeout keeps the deadline."""
+        if self._busy_timeout is None:
+            usual = current = _busy_timeout(connection)
+        else:
+            usual, current = self._busy_timeout
+        wanted = usual if ns is None or ns >= usual * MILLISECOND else ns // MILLISECOND + 1
+        self._busy_timeout = usual, wanted
+        if wanted != current:
+            connection(f"PRAGMA busy_timeout = {wanted}")  # which acts as it is compiled
+
+    def _end_block(self, connection: Connection) -> None:
+        self._blocks -= 1
+        failure, self._failure = self._failure, None
+        if not self._blocks:
+            self._ask = None
+            with suppress(sqlite3.ProgrammingError):  # it has been closed
+                connection.set_trace_callback(None)
+            if self._busy_timeout and self._busy_timeout[1] != _busy_timeout(connection):
+                self._busy_timeout = None  # the block has set one of its own
+            self._leave_none(connection)
         if failure is not None:
             raise failure from None
 
-    @contextmanager
-    def tracing(
-        self, connection: sqlite3.Connection, trace: Callable[[str], bool]
-    ) -> Iterator[None]:
-        """A block in which `trace` is told of each statement. Overlapping ones share it."""
-        if not self._tracers:
-            connection.set_trace_callback(self._keeping_errors(trace).send)
-        self._tracers += 1
+    def _leave_none(self, connection: Connection) -> None:
+        (usual, current), self._busy_timeout = self._busy_timeout or (0, 0), None
         try:
-            yield
-        finally:
-            self._tracers -= 1
-            if not self._tracers:
-                with suppress(sqlite3.ProgrammingError):  # it has been closed
-                    connection.set_trace_callback(None)
+            connection.set_progress_handler(None, 0)
+            if current != usual:
+                connection(f"PRAGMA busy_timeout = {usual}")
+        except sqlite3.DatabaseError:
+            pass  # it has been closed
 
-    def look_every(self, connection: sqlite3.Connection, steps: int) -> None:
-        connection.set_progress_handler(self._progress, steps)
-
-    def cap_lock_waits(self, connection: sqlite3.Connection, ns: int | None) -> None:
-        """No callback runs while SQLite waits for a lock, so its busy timeout keeps the deadline.
-
-        After one call with a time, it is safe in a callback.
-        """
-        if ns is None and self._busy_timeout is None:
-            return
-        usual, current = self._busy_timeout or (_busy_timeout(connection),) * 2
-        wanted = usual
-        if ns is not None:
-            wanted = min(usual, math.ceil(ns / MILLISECOND / _ROUND_TO) * _ROUND_TO)
-        self._busy_timeout = usual, wanted
-        if wanted != current:
-            compile_only(connection, f"PRAGMA busy_timeout = {wanted}")
-
-    def abandon(self, connection: sqlite3.Connection, error: BaseException) -> None:
+    def _abandon(self, connection: Connection, error: BaseException) -> None:
         """End a statement that a block leaves running in another thread, as a stopped await does.
 
         Unlike most calls, `backup` releases the GIL while it waits. Then it fails harmlessly.
@@ -155,7 +162,7 @@ class Handlers:
             self._failure = earlier
 
     def _keeping_errors(self, callback: Callable[[Any], bool]) -> Generator[bool, Any, None]:
-        """A generator that answers each `send` with `callback`, and keeps an error for `leave`.
+        """A generator that answers each `send` with `callback`, and keeps an error for the end.
 
         `sqlite3` discards what a callback raises. A generator resumes inside its `try`, so it also
         catches the `KeyboardInterrupt` that a function would raise before its first line.
@@ -177,10 +184,10 @@ class Handlers:
         return generator
 
     def _must_stop(self, _: None) -> bool:
-        return self._failure is not None or has_stopped(self._asks[-1]())
+        return self._failure is not None or has_stopped(self._ask and self._ask())
 
-    def _wait_for_turn(self, connection: sqlite3.Connection, ask: Ask | None) -> bool:
-        if any(block.connection is connection for block in open_blocks.get()):
+    def _wait_for_turn(self, ask: Ask | None) -> bool:
+        if self._blocks and self in _turns_held.get():
             return False  # the block that has the turn has handed its work to this thread
         if ask is None or (calls := own_calls()) is None:
             return self._turn.acquire()
@@ -204,21 +211,33 @@ def is_interruption(error: BaseException | None) -> bool:
     return isinstance(code, int) and code & 0xFF in (sqlite3.SQLITE_INTERRUPT, sqlite3.SQLITE_BUSY)
 
 
-def run(connection: sqlite3.Connection, call: Callable[[], T], calls: Calls | None) -> T:
+def run(connection: Connection, call: Callable[[], T], calls: Calls | None, sql: object = "") -> T:
     """Make a call that the stop of `calls` refuses or ends, and that may wait for a lock."""
     handlers = handlers_of(id(connection))
     if calls is None:
-        return handlers.run(connection, call, None)
-    calls.check()
-
-    def capped() -> T:
-        handlers.cap_lock_waits(connection, ns_left(calls.token))
-        return call()
-
-    return handlers.run(connection, capped, lambda: calls)
+        return handlers.run(connection, None, call)
+    if (ns := ns_left(calls.token)) == 0:
+        calls.check()
+    if isinstance(sql, str) and "busy_timeout" in sql.lower():  # the program reads or sets its own
+        ns = None
+    return handlers.run(connection, lambda: calls, call, ns)
 
 
-def forget_stop(connection: sqlite3.Connection) -> bool:
+def _stop_in_place_of(
+    error: Exception, connection: Connection, calls: Calls | None, *, in_transaction: bool
+) -> BaseException:
+    if calls is None or not has_stopped(calls):
+        return error
+    stop = calls.stop()
+    stop.__cause__ = error
+    if in_transaction and not connection.in_transaction:
+        sqlite3.Cursor(connection).execute(f"SAVEPOINT {_MARK}")
+        _marked.add(id(connection))
+        broke_connection(stop)  # a rollback to one of the old savepoints will fail
+    return stop
+
+
+def forget_stop(connection: Connection) -> bool:
     """For the end of a transaction. Return whether a stop has lost a part of it."""
     if id(connection) in _marked:
         _marked.discard(id(connection))
@@ -228,24 +247,13 @@ def forget_stop(connection: sqlite3.Connection) -> bool:
     return False
 
 
-def compile_only(connection: sqlite3.Connection, sql: str) -> None:
-    """Neither run the statement nor cache it, and ignore errors. A busy timeout is set by that."""
-    with suppress(sqlite3.DatabaseError):
-        connection(sql)
-
-
-def _busy_timeout(connection: sqlite3.Connection) -> int:
+def _busy_timeout(connection: Connection) -> int:
     """In ms. Zero, which needs no cap, if an authorizer refuses or the connection is closed."""
     try:
         cursor = sqlite3.Cursor(connection)  # without the connection's row factory
         return int(cursor.execute("PRAGMA busy_timeout").fetchall()[0][0])
     except (sqlite3.DatabaseError, IndexError):
         return 0
-
-
-def _restore_busy_timeout(connection: sqlite3.Connection, usual: int, current: int) -> None:
-    if current != usual and _busy_timeout(connection) == current:  # else the user has set it
-        compile_only(connection, f"PRAGMA busy_timeout = {usual}")
 
 
 def _forget_turns() -> None:
