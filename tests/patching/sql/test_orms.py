@@ -364,7 +364,7 @@ def test_stop_ends_a_connect_to_a_frozen_server(orm, database):
 
 @on_postgres
 @pytest.mark.parametrize("call", ["statement", "commit", "rollback", "rollback after the stop"])
-def test_frozen_server_costs_the_grace_and_the_connection(orm, database, call, short_grace):
+def test_frozen_server_costs_the_grace_and_the_connection(setup, orm, database, call, short_grace):
     proxy, before, frozen = database.server.proxy, orm.connection(), []
     late = call == "rollback after the stop"
     with stopped_when(lambda: proxy.holding or (late and frozen)), orm.transaction():
@@ -378,6 +378,8 @@ def test_frozen_server_costs_the_grace_and_the_connection(orm, database, call, s
         elif late:
             time.sleep(3600)
     assert before.closed
+    if call == "statement" and "pool" not in setup:
+        assert proxy.accepted <= 2  # the connection and one cancel: cleanup has not made another
     database.server.disconnect_all()  # or the commit would arrive at the thaw
     proxy.thaw()
     assert_recovers(orm, database)

@@ -7,7 +7,7 @@ from typing import Any
 
 from stopcard import CancellationSource, Cancelled, check, current_token, shield
 
-from ..._blocks.current import own_interrupter
+from ..._blocks.block import own_interrupter
 from ..._tokens.errors import errors_in
 from .._calls import Calls
 from .._install import Library, Patch

@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 from stopcard import Cancelled, current_token
 
-from ..._blocks.current import own_interrupter
+from ..._blocks.block import own_interrupter
 from ..._tokens.errors import broke_connection, errors_in
 from .._install import Library, Patch
 from .._stoppable import stoppable

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -22,8 +23,12 @@ def _call(database: Any, make_call: Callable[..., Any], *args: Any) -> Any:
         with database.wrap_database_errors:
             return make_call(*args)
     except Cancelled:
-        # Django checks a kept connection at the end of a request only if it has seen an error.
-        database.errors_occurred |= not dbapi.is_sound(database.connection)
+        if not dbapi.is_sound(database.connection):
+            database.errors_occurred = True  # so Django checks it at the end of the request
+            if database.in_atomic_block:  # whose exit would connect again, to a frozen server
+                _doomed.add(database)
+                with suppress(Exception):
+                    database.close()
         raise
 
 

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from stopcard import Cancelled, current_token, shield
 
-from ..._blocks.current import own_interrupter
+from ..._blocks.block import own_interrupter
 from .._calls import Calls
 from .._install import Library, Patch
 from .._stoppable import is_in_force, stoppable

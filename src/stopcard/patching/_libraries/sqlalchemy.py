@@ -6,7 +6,7 @@ from typing import Any
 
 from stopcard import Cancelled, Interrupted
 
-from ..._blocks.current import own_interrupter
+from ..._blocks.block import own_interrupter
 from .._install import Library, Patch
 from .._stoppable import stoppable
 from . import _sql
