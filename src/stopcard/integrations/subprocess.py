@@ -113,8 +113,10 @@ def _encoded(input: Any, as_text: _AsText | None) -> bytes:
 
 
 def _patches_for_communicate() -> list[str]:
+    if subprocess.Popen.__module__.startswith("gevent"):
+        return ["_libraries.gevent"]
     waits = "_stdlib.threads" if sys.platform == "win32" else "_stdlib.selectors"
-    return ["_stdlib.subprocess", waits, *(["_libraries.gevent"] * ("gevent" in sys.modules))]
+    return ["_stdlib.subprocess", waits]
 
 
 def _communicate(process: Any, data: bytes | None, timeout: float | None) -> _Outputs:
