@@ -85,6 +85,13 @@ def test_the_answer_is_a_504_which_only_stopcard_logs(serve, reports, caplog, wo
     assert work is checks or "in frozen_call" in caplog.text
 
 
+def test_a_log_handler_that_hangs_does_not_hold_up_the_504(serve, clock, monkeypatch):
+    handler = logging.Handler()
+    handler.emit = lambda record: frozen_call(clock)
+    monkeypatch.setattr(logging.getLogger("stopcard"), "handlers", [handler])
+    assert serve(passes) == 504
+
+
 def test_after_a_commit_the_apps_response_is_sent(serve, reports, caplog):
     def pays_and_notifies(clock):
         with commit(grace=1):

@@ -3,18 +3,23 @@
 import asyncio
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 from urllib.parse import quote
+
+from stopcard import Cancelled, DeadlineExceeded, StopKind, StopReport, shield
 
 from ..._blocks.block import OUTSIDE, Block
 from ..._tasks.interrupter import Interrupter
 from ..._tokens import log
 from ..._tokens.lowlevel import ns_left
-from ..._tokens.token import Cancelled, requested_token
+from ..._tokens.token import requested_token
 from ..._workflows.boundary import Boundary
-from ..._workflows.report import SUCCESS, StopKind, StopReport
+from ..._workflows.report import SUCCESS
 from .stopper import Stopper, is_stop
+
+_SECONDS_TO_LOG = 2
 
 TIMEOUT_BODY = b"Gateway Timeout"
 TIMEOUT_HEADERS = (
@@ -119,8 +124,10 @@ class RequestBoundary(Boundary):
         """For a request that was stopped before its response. A mere hang-up is no news."""
         error, self._to_log = self._to_log, None
         if self.stop is not None and self.stop.kind is StopKind.DEADLINE_REQUESTED:
-            log.error("504 for %s", timeline := self.stop.timeline(), error=error)
-            _tell_sentry(error, timeline)
+            # An error tracker shows each local variable, and a query set's `repr` runs its query.
+            with suppress(DeadlineExceeded), shield(_SECONDS_TO_LOG):
+                log.error("504 for %s", timeline := self.stop.timeline(), error=error)
+                _tell_sentry(error, timeline)
 
     def _error_to_log(self, error: BaseException | None) -> BaseException:
         """An error tracker may have seen what left the app, and drops only that very object."""
