@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from functools import partial
 from itertools import cycle
+from traceback import walk_tb
 
 import pytest
 
@@ -85,11 +86,15 @@ def test_the_answer_is_a_504_which_only_stopcard_logs(serve, reports, caplog, wo
     assert work is checks or "in frozen_call" in caplog.text
 
 
-def test_a_log_handler_that_hangs_does_not_hold_up_the_504(serve, clock, monkeypatch):
-    handler = logging.Handler()
-    handler.emit = lambda record: frozen_call(clock)
-    monkeypatch.setattr(logging.getLogger("stopcard"), "handlers", [handler])
-    assert serve(passes) == 504
+@pytest.mark.parametrize("then", [wraps, answers_200])
+def test_the_logged_traceback_keeps_no_local_of_the_view(serve, caplog, then):
+    def has_a_query_set(clock):
+        query_set = "whose repr would wait for the database"
+        return then(clock) if query_set else None
+
+    assert serve(has_a_query_set) == 504
+    frames = [frame for frame, _ in walk_tb(caplog.records[0].exc_info[2])]
+    assert [each.f_locals for each in frames if each.f_code is has_a_query_set.__code__] == [{}]
 
 
 def test_after_a_commit_the_apps_response_is_sent(serve, reports, caplog):

@@ -1,10 +1,12 @@
 """The boundary around one request."""
 
 import asyncio
+import gc
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
+from traceback import walk_tb
 from typing import Any
 from urllib.parse import quote
 
@@ -18,8 +20,6 @@ from ..._tokens.token import requested_token
 from ..._workflows.boundary import Boundary
 from ..._workflows.report import SUCCESS
 from .stopper import Stopper, is_stop
-
-_SECONDS_TO_LOG = 2
 
 TIMEOUT_BODY = b"Gateway Timeout"
 TIMEOUT_HEADERS = (
@@ -124,10 +124,9 @@ class RequestBoundary(Boundary):
         """For a request that was stopped before its response. A mere hang-up is no news."""
         error, self._to_log = self._to_log, None
         if self.stop is not None and self.stop.kind is StopKind.DEADLINE_REQUESTED:
-            # An error tracker shows each local variable, and a query set's `repr` runs its query.
-            with suppress(DeadlineExceeded), shield(_SECONDS_TO_LOG):
-                log.error("504 for %s", timeline := self.stop.timeline(), error=error)
-                _tell_sentry(error, timeline)
+            _drop_locals(error, set())
+            log.error("504 for %s", timeline := self.stop.timeline(), error=error)
+            _tell_sentry(error, timeline)
 
     def _error_to_log(self, error: BaseException | None) -> BaseException:
         """An error tracker may have seen what left the app, and drops only that very object."""
@@ -178,11 +177,25 @@ class RequestBoundary(Boundary):
         return any(task and task is not caller and task.cancelling() for task in tasks)
 
 
+def _drop_locals(error: BaseException | None, seen: set[int]) -> None:
+    """An error tracker would show them, and a query set's `repr` waits for the database again."""
+    if error is not None and id(error) not in seen:
+        seen.add(id(error))
+        for frame, _ in walk_tb(error.__traceback__):
+            # Only a finished frame refers to its code. To clear a suspended one would close it.
+            if any(each is frame.f_code for each in gc.get_referents(frame)):
+                frame.clear()
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        for other in error.__cause__, error.__context__, *members:
+            _drop_locals(other, seen)
+
+
 def _tell_sentry(error: BaseException | None, timeline: str) -> None:
     """From version 3 on, Sentry reads no log unless it is told to, and would miss every 504."""
     sentry: Any = sys.modules.get("sentry_sdk")
     if hasattr(sentry, "get_client") and sentry.get_client().get_integration("logging") is None:
-        sentry.capture_exception(error, extras={"timeline": timeline})
+        with suppress(DeadlineExceeded), shield(1):  # it may ask the database who the user is
+            sentry.capture_exception(error, extras={"timeline": timeline})
 
 
 def _name(method: str, path: str) -> str:
