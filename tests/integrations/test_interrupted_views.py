@@ -1,5 +1,6 @@
 """Whatever a view does with an `Interrupted`, the client gets one 504 and the log one error."""
 
+import asyncio
 import json
 import logging
 import time
@@ -10,13 +11,14 @@ from traceback import walk_tb
 
 import pytest
 
-from stopcard import DeadlineExceeded, check, commit, time_limit
+from stopcard import DeadlineExceeded, check, commit, shield, time_limit
+from stopcard.integrations import asgi
 from stopcard.integrations._web import frameworks, stopper
 from stopcard.patching import patch_blocking
 from stopcard.patching._install import Library
 from stopcard.testing import ManualClock
 from tests.integrations.servers import functions_in, left_to_the_collector
-from tests.integrations.stopped_views import LIMIT, SITES
+from tests.integrations.stopped_views import LIMIT, SITES, post_asgi
 from tests.programs import run_program
 
 pytestmark = left_to_the_collector
@@ -67,12 +69,17 @@ def checks(clock):
 VIEWS = [passes, wraps, answers_200, answers_503, calls_again, retries_for_ever, checks]
 
 
+@pytest.fixture(scope="module")
+def patched():
+    with patch_blocking():
+        yield
+
+
 @pytest.fixture(params=SITES)
-def serve(request, clock, monkeypatch):
+def serve(request, patched, clock, monkeypatch):
     pytest.importorskip(request.param.split(",")[0])
     monkeypatch.setattr(stopper, "MOMENT", 30)  # so that a loaded machine does not miss it
-    with patch_blocking():
-        yield lambda work: SITES[request.param](partial(work, clock))
+    return lambda work: SITES[request.param](partial(work, clock))
 
 
 @pytest.mark.parametrize("work", VIEWS)
@@ -95,6 +102,32 @@ def test_the_logged_traceback_keeps_no_local_of_the_view(serve, caplog, then):
     assert serve(has_a_query_set) == 504
     frames = [frame for frame, _ in walk_tb(caplog.records[0].exc_info[2])]
     assert [each.f_locals for each in frames if each.f_code is has_a_query_set.__code__] == [{}]
+
+
+@pytest.mark.parametrize("child_task", [False, True])
+def test_after_a_threads_interrupted_cleanup_can_await_and_the_next_await_stops(
+    patched, clock, child_task
+):
+    app, cleaned_up = pytest.importorskip("fastapi").FastAPI(), []
+    from fastapi.concurrency import run_in_threadpool
+
+    @app.post("/")
+    async def view():
+        try:
+            await run_in_threadpool(lambda: (clock.advance(LIMIT), overrun(), time.sleep(3600)))
+        except Exception:
+            await asyncio.sleep(0.06)
+            cleaned_up.append(True)
+        await asyncio.sleep(3600)
+
+    def overrun():
+        with shield(None):
+            time.sleep(0.02)  # while the request's task hears of it
+
+    if child_task:
+        app.middleware("http")(lambda request, call_next: call_next(request))
+    app.add_middleware(asgi.DeadlineMiddleware, timeout=LIMIT)
+    assert (post_asgi(app), cleaned_up) == (504, [True])
 
 
 def test_after_a_commit_the_apps_response_is_sent(serve, reports, caplog):

@@ -16,6 +16,7 @@ from stopcard.patching import patch_blocking
 from tests.integrations.servers import eventually, left_to_the_collector
 from tests.integrations.stopped_views import LIMIT, django_settings, post_asgi, under_django
 from tests.postgres import Server
+from tests.systems import not_on_windows
 
 pytestmark = left_to_the_collector
 
@@ -146,7 +147,9 @@ def test_django_writes_all_and_runs_each_hook_or_writes_nothing(
 
 
 @pytest.mark.parametrize("child_task", [False, True], ids=["alone", "BaseHTTPMiddleware"])
-@pytest.mark.parametrize("form", ["def", "async def"])
+@pytest.mark.parametrize(
+    "form", ["def", pytest.param("async def", marks=not_on_windows("default loop for psycopg"))]
+)
 def test_fastapi_with_sqlalchemy_writes_all_or_nothing(shop, reports, caplog, form, child_task):
     sqlalchemy = pytest.importorskip("sqlalchemy", "2")
     app = pytest.importorskip("fastapi").FastAPI()

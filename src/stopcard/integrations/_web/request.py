@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -87,7 +88,7 @@ class RequestBoundary(Boundary):
 
     def is_overruled(self) -> bool:
         """Whether the answer will be the 504, whatever the app responds."""
-        if (block := self._block) and block.interruption and self._since_commit() is None:
+        if (block := self._block) and block.interruption and not self._has_committed(math.inf):
             self._swallowed = self._swallowed or block.interruption
         return self._swallowed is not None
 
@@ -150,11 +151,11 @@ class RequestBoundary(Boundary):
             leaving = self._origin or leaving
         return super()._stop_report(now, leaving, failed=failed)
 
-    def _since_commit(self) -> float | None:
-        """The seconds since a commit last completed, or None if none has."""
+    def _has_committed(self, within: float) -> bool:
+        """Whether a commit has completed `within` the last so many seconds."""
         report = self._new_report(self._clock.now_ns(), SUCCESS, None)
         done = (each for each in report.commits if each.outcome == "completed")
-        return min((report.elapsed - each.started - each.elapsed for each in done), default=None)
+        return any(report.elapsed - each.started - each.elapsed < within for each in done)
 
     def _childs_stop(self) -> BaseException | None:
         return None if self._stopper is None else self._stopper.stop
@@ -164,7 +165,7 @@ class RequestBoundary(Boundary):
 
     def _put_off(self, interrupter: Interrupter) -> bool:
         if self._stopper is None and isinstance(interrupter.task, asyncio.Task):
-            self._stopper = Stopper.if_needed(interrupter, self._since_commit, told=self._told)
+            self._stopper = Stopper.if_needed(interrupter, self._has_committed, told=self._told)
         return self._stopper is not None and self._stopper.is_working
 
     def _is_being_cancelled(self) -> bool:

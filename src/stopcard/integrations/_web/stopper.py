@@ -24,6 +24,7 @@ from ..._tasks.asyncio_cancels import context_of
 from ..._tasks.awaits import awaiting
 from ..._tasks.interrupter import Interrupter
 from ..._tokens.lowlevel import ns_left
+from ..._tokens.system import Countdown
 from ..._tokens.token import CancellationToken, Cancelled
 
 MOMENT = 0.025
@@ -59,10 +60,10 @@ class Stopper:
     """Ends the handler of a request, while the interrupt of the request's task is put off."""
 
     def __init__(
-        self, interrupter: Interrupter, since_commit: Callable[[], float | None], *, told: bool
+        self, interrupter: Interrupter, has_committed: Callable[[float], bool], *, told: bool
     ) -> None:
         self._interrupter, self._token = interrupter, interrupter.token
-        self._since_commit = since_commit
+        self._has_committed = has_committed
         self._task: asyncio.Task[Any] = interrupter.task
         self._guarded = self._task  # see `_keep_streams_open`
         self.is_working = True
@@ -72,13 +73,13 @@ class Stopper:
 
     @classmethod
     def if_needed(
-        cls, interrupter: Interrupter, since_commit: Callable[[], float | None], *, told: bool
+        cls, interrupter: Interrupter, has_committed: Callable[[float], bool], *, told: bool
     ) -> Self | None:
         """`told` is whether the app was listening when the client hung up."""
         is_plain = _find_handler(interrupter.task, interrupter.token) == _Handler(interrupter.task)
-        if is_plain and not told and since_commit() is None:
+        if is_plain and not told and not has_committed(PATIENCE):
             return None
-        return cls(interrupter, since_commit, told=told)
+        return cls(interrupter, has_committed, told=told)
 
     def give_up(self) -> None:
         self._work.cancel()
@@ -133,19 +134,20 @@ class Stopper:
             else:
                 break
             handler = await self._find_again(handler.task)
-        if handler.is_committing:
-            await _ends_within(PATIENCE, handler.task)
+        patience = Countdown(PATIENCE)
+        while self._needs_patience(handler) and patience.left():
+            await _ends_within(MOMENT, handler.task)
             handler = await self._find_again(handler.task)
-        if not handler.is_stopping and (seconds := self._time_to_finish(handler)) > 0:
-            await _ends_within(seconds, handler.task)
+        if not handler.is_stopping and (handler.is_answering or handler.error is not None):
+            await _ends_within(MOMENT, handler.task)
             return await self._find_again(handler.task)
         return handler
 
-    def _time_to_finish(self, handler: _Handler) -> float:
-        if handler.error is not None and is_stop(handler.error, self._token):
-            return PATIENCE
-        moment = MOMENT if handler.is_answering or handler.error is not None else 0
-        return moment if (since := self._since_commit()) is None else max(moment, PATIENCE - since)
+    def _needs_patience(self, handler: _Handler) -> bool:
+        if handler.is_stopping or handler.task.done():
+            return False
+        cleans_up = handler.error is not None and is_stop(handler.error, self._token)
+        return cleans_up or handler.is_committing or self._has_committed(PATIENCE)
 
     async def _find_again(self, task: asyncio.Task[Any]) -> _Handler:
         return _Handler(task) if task.done() else await self._find()
