@@ -80,10 +80,11 @@ class _Statements:
                 if sqlite.is_interruption(error) and sqlite.has_stopped(self._calls):
                     raise self._stop() from error
                 raise
+            finally:
+                with suppress(sqlite3.ProgrammingError):  # it has been closed
+                    self._end_statement()
             if self._stopped_by is not None:  # the block caught the error, and has half the rows
                 raise self._stop()
-            with suppress(sqlite3.ProgrammingError):  # it has been closed
-                self._end_statement()
 
     def _stop(self) -> BaseException:
         calls = self._stopped_by or self._calls

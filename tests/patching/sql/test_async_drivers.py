@@ -157,6 +157,8 @@ async def test_transaction_that_a_stop_has_spoiled_never_seems_to_commit(setup, 
 @everywhere
 @pytest.mark.filterwarnings("ignore:unclosed database")  # aiosqlite drops an interrupted connect
 async def test_random_stops_leave_each_transaction_whole_or_absent(setup, database):
+    if "SQLAlchemy" in setup:  # an older pool can lose a connection to any cancel of a task
+        pytest.importorskip("sqlalchemy", minversion="2")
     stops = RandomStops()
     async with DRIVERS[setup](database) as transaction:
         for first, second in stops:

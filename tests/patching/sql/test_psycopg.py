@@ -116,6 +116,15 @@ def test_transaction_that_a_stop_has_failed_never_seems_to_commit(db, server, cl
     assert db.execute("SELECT count(*) FROM orders").fetchone() == (0,)
 
 
+def test_transaction_that_a_frozen_server_has_cost_never_seems_to_commit(db, server, short_grace):
+    db.autocommit = False
+    with pytest.raises(psycopg.errors.InFailedSqlTransaction, match="since a stop"), db:
+        db.execute("INSERT INTO orders VALUES (1)")
+        server.proxy.freeze()
+        with stopped_when(lambda: server.proxy.holding):
+            db.execute("SELECT 1")
+
+
 @pytest.fixture
 def pool(server):
     kind = pytest.importorskip("psycopg_pool").ConnectionPool

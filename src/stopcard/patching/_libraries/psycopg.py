@@ -98,7 +98,7 @@ def _try_cancel_async(original: Any) -> Any:
 
 @contextmanager
 def _committing(owner: Any, exc_type: object = None, *_: object) -> Iterator[None]:
-    """Around a connection's `commit` or a transaction's exit, whose arguments it takes."""
+    """Around a `commit` or an `__exit__`, whose arguments it takes."""
     connection = getattr(owner, "connection", owner)
     rolls_back = exc_type is not None or getattr(owner, "force_rollback", False)
     lost = not rolls_back and postgres.forget_stop(connection)
@@ -174,6 +174,8 @@ PATCHES = Library(
     Patch("psycopg:AsyncConnection._try_cancel", _try_cancel_async, optional=True),
     Patch("psycopg:Connection.commit", _commit),
     Patch("psycopg:AsyncConnection.commit", _commit),
+    Patch("psycopg:Connection.__exit__", _commit),  # which passes over a closed one in silence
+    Patch("psycopg:AsyncConnection.__aexit__", _commit),
     Patch("psycopg:Transaction.__exit__", _commit),
     Patch("psycopg:AsyncTransaction.__aexit__", _commit),
     Patch("psycopg.waiting:wait_connect", _wait_connect, aliases=False, optional=True),

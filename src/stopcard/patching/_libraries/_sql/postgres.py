@@ -113,6 +113,7 @@ class Canceller:
     ) -> None:
         self.connection = connection
         self.calls = calls
+        self._had_transaction = status(connection) != IDLE
         self._cancels = cancels
         self._spares = spares
         self._lock = threading.Lock()  # keeps a look from overlapping the block's end
@@ -206,7 +207,8 @@ class Canceller:
         connection = self.connection
         if self._broke or self._unanswered:
             self._broke = True
-            _spoiled.add(connection)
+            if self._had_transaction:
+                _spoiled.add(connection)
             # psycopg's own `close` may be async, or give the connection to a pool.
             connection.close() if is_psycopg2(connection) else connection.pgconn.finish()
             return error is None or errors_in(error) is not None
