@@ -8,15 +8,8 @@ import time
 from contextlib import closing, contextmanager
 from traceback import walk_tb
 
-import pytest
 import uvicorn
 from werkzeug.serving import make_server
-
-# If an error passes through them, Django before 6 leaves the request's body unclosed, and older
-# versions of Starlette their streams.
-left_to_the_collector = pytest.mark.filterwarnings(
-    "ignore:Unclosed (file <tempfile.Spooled|<MemoryObject):ResourceWarning"
-)
 
 
 @contextmanager

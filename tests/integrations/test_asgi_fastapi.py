@@ -35,12 +35,9 @@ from tests.integrations.servers import (
     answer,
     eventually,
     fetch,
-    left_to_the_collector,
     request,
     under_uvicorn,
 )
-
-pytestmark = left_to_the_collector
 
 TIMED_OUT = (504, b"Gateway Timeout")
 READS = {"header_methods": ["GET"], "disconnect_methods": ["GET"]}

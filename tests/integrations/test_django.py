@@ -18,7 +18,6 @@ from stopcard.patching import patch_blocking
 from tests.integrations.servers import (
     answer,
     fetch,
-    left_to_the_collector,
     request,
     under_uvicorn,
     under_werkzeug,
@@ -37,8 +36,6 @@ from django.test import RequestFactory, override_settings  # noqa: E402
 from django.urls import path  # noqa: E402
 
 from stopcard.integrations.django import DeadlineMiddleware  # noqa: E402
-
-pytestmark = left_to_the_collector
 
 OURS = f"{__name__}.TrustingReads"
 TIMED_OUT = (504, b"Gateway Timeout")
@@ -326,3 +323,9 @@ def test_a_function_chooses_the_limit_and_a_subclass_the_answer(auto_clock):
         middleware = Apologetic(lambda request: sleep(60) or HttpResponse("done"))
         assert middleware(RequestFactory().get("/")).content == b"sorry after 2 s"
         assert middleware(RequestFactory().get("/export")).content == b"done"
+
+
+def test_by_default_a_header_shortens_nothing(clock):
+    with configured(STOPCARD_TIMEOUT=5):
+        middleware = DeadlineMiddleware(lambda _: HttpResponse(repr(current_token().remaining)))
+        assert middleware(RequestFactory().get("/", HTTP_GRPC_TIMEOUT="2S")).content == b"5.0"

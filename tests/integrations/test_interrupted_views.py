@@ -17,11 +17,9 @@ from stopcard.integrations._web import frameworks, stopper
 from stopcard.patching import patch_blocking
 from stopcard.patching._install import Library
 from stopcard.testing import ManualClock
-from tests.integrations.servers import functions_in, left_to_the_collector
+from tests.integrations.servers import functions_in
 from tests.integrations.stopped_views import LIMIT, SITES, post_asgi
 from tests.programs import run_program
-
-pytestmark = left_to_the_collector
 
 
 def frozen_call(clock):
@@ -233,7 +231,7 @@ def print_sentrys_events():
 
 
 def test_each_504_is_one_event_in_sentry_whose_stack_shows_the_view():
-    for name in "sentry_sdk", "django", "flask", "fastapi":
+    for name in "sentry_sdk", "blinker", "django", "flask", "fastapi":
         pytest.importorskip(name)
     printed = run_program(f"import {__name__} as test; test.print_sentrys_events()", "-W", "ignore")
     assert json.loads(printed) == [[name, 504, [True]] for name in SITES] * 2

@@ -13,12 +13,10 @@ import pytest
 
 from stopcard.integrations import asgi, wsgi
 from stopcard.patching import patch_blocking
-from tests.integrations.servers import eventually, left_to_the_collector
+from tests.integrations.servers import eventually
 from tests.integrations.stopped_views import LIMIT, django_settings, post_asgi, under_django
 from tests.postgres import Server
 from tests.systems import not_on_windows
-
-pytestmark = left_to_the_collector
 
 STEPS = ["order", "wait", "item", "commit"]
 HOOKS = ["query hook", "wait hook"]

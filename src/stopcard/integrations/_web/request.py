@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from traceback import walk_tb
+from types import FrameType
 from typing import Any
 from urllib.parse import quote
 
@@ -140,8 +141,9 @@ class RequestBoundary(Boundary):
         if not isinstance(error, Exception | Cancelled):  # the event loop's own cancellation
             cancellation, error = error, Cancelled(self._token).with_traceback(error.__traceback__)
             error.__context__ = cancellation.__context__
-        if error.__cause__ is None and error.__context__ is None:
-            error.__context__ = self._origin
+        is_alone = error.__cause__ is None and error.__context__ is None
+        if is_alone and self._origin and set(_frames(error)[-1:]).isdisjoint(_frames(self._origin)):
+            error.__context__ = self._origin  # an earlier call, where the time may have gone
         return error
 
     def _stop_report(
@@ -178,11 +180,15 @@ class RequestBoundary(Boundary):
         return any(task and task is not caller and task.cancelling() for task in tasks)
 
 
+def _frames(error: BaseException) -> list[FrameType]:
+    return [frame for frame, _ in walk_tb(error.__traceback__)]
+
+
 def _drop_locals(error: BaseException | None, seen: set[int]) -> None:
     """An error tracker would show them, and a query set's `repr` waits for the database again."""
     if error is not None and id(error) not in seen:
         seen.add(id(error))
-        for frame, _ in walk_tb(error.__traceback__):
+        for frame in _frames(error):
             # Only a finished frame refers to its code. To clear a suspended one would close it.
             if any(each is frame.f_code for each in gc.get_referents(frame)):
                 frame.clear()
