@@ -69,12 +69,15 @@ def stalling_model():
 
     def serve():  # `serve_forever` polls, which would hold virtual time back
         while not ended.is_set():
-            server.process_request(*server.get_request())
+            connection, address = server.get_request()
+            connections.append(connection)
+            server.process_request(connection, address)
 
     with ThreadingTCPServer(("127.0.0.1", 0), StallingModel) as server:
         server.daemon_threads = True
         server.url = f"http://127.0.0.1:{server.server_address[1]}/v1"
         server.hung_up, ended = threading.Semaphore(0), threading.Event()
+        connections = []
         (thread := threading.Thread(target=serve, daemon=True)).start()
         try:
             yield server
@@ -82,3 +85,6 @@ def stalling_model():
             ended.set()
             socket.create_connection(server.server_address).close()
             thread.join()
+            for connection in connections:  # or a client that was not stopped would hang the exit
+                with suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)

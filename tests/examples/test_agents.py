@@ -92,9 +92,8 @@ def asks(model):
     return lambda state: {"messages": [chat.invoke(state["messages"])]}
 
 
-@pytest.mark.parametrize(
-    ("form", "by"), [("stream", "button"), ("astream", "button"), ("astream", "idle limit")]
-)
+@pytest.mark.parametrize("by", ["button", "idle limit"])
+@pytest.mark.parametrize("form", ["stream", "astream"])
 def test_a_graphs_stream_stops_and_keeps_only_the_finished_steps(model, form, by):
     graph, words = graph_of(research=says("notes"), write=asks(model)), []
     stream = getattr(graph, form)(QUESTION, CHAT, stream_mode="messages")
@@ -152,6 +151,13 @@ def test_a_budget_leaves_time_to_save_a_step_that_has_committed(by):
     budget = DeadlineBudget(600, caller=button.token) if by == "button" else DeadlineBudget(5)
     assert not budget.run(lambda _: graph.invoke(QUESTION, CHAT))
     assert saved(graph) == (["A story?", "paid"], ("write",))
+
+
+@pytest.mark.parametrize("by", ["button", "deadline"])
+def test_a_graph_that_saves_only_at_its_exit_saves_after_a_stop(by):
+    graph = graph_of(research=says("notes"), write=lambda state: hang())
+    stop(lambda: graph.invoke(QUESTION, CHAT, durability="exit"), by)
+    assert saved(graph) == (["A story?", "notes"], ("write",))
 
 
 def agent_of(model):
