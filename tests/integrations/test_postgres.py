@@ -98,7 +98,8 @@ def test_one_stop_sends_five_cancels_at_most(server, monkeypatch):
         with stopped_when(server.sleeping), interruptible(connection, grace=0.2):
             execute(connection, SLEEP)
         assert connection.closed
-    assert 1 <= 1000 - server.proxy.drops <= 5
+    until(lambda: server.proxy.drops < 1000)
+    assert 1000 - server.proxy.drops <= 5
 
 
 @pytest.fixture(params=["alone", "under the patch"])

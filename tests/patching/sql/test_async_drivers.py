@@ -80,7 +80,7 @@ async def _sqlalchemy(driver, database, way="session"):
     pytest.importorskip("greenlet")
     pytest.importorskip(driver)
     # Older versions close an asyncpg connection before it has sent its cancel.
-    oldest = {"psycopg": "2", "asyncpg": "1.4.51"}.get(driver)
+    oldest = {"psycopg": "2", "asyncpg": "2.0.25"}.get(driver)
     sql = pytest.importorskip("sqlalchemy", minversion=oldest)
     from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
@@ -158,7 +158,7 @@ async def test_transaction_that_a_stop_has_spoiled_never_seems_to_commit(setup, 
 @pytest.mark.filterwarnings("ignore:unclosed database")  # aiosqlite drops an interrupted connect
 async def test_random_stops_leave_each_transaction_whole_or_absent(setup, database):
     if "SQLAlchemy" in setup:  # an older pool can lose a connection to any cancel of a task
-        pytest.importorskip("sqlalchemy", minversion="2")
+        pytest.importorskip("sqlalchemy", minversion="2.1")
     stops = RandomStops()
     async with DRIVERS[setup](database) as transaction:
         for first, second in stops:

@@ -149,6 +149,14 @@ def test_hooks_have_five_seconds_in_all_after_a_cancel(orm, database, clock, cap
     assert "hooks did not finish within 5 s" in caplog.text
 
 
+@on_django
+def test_block_that_does_not_interrupt_cuts_no_hook(orm, database, clock):
+    with DeadlineBudget(5, interrupt=False), orm.transaction():
+        clock.advance(6)
+        orm.on_commit(lambda: (clock.advance(60), orm.add(1)))
+    assert database.committed() == [1]
+
+
 def test_threads_that_share_an_sqlite_connection_do_not_freeze_the_process(tmp_path):
     pytest.importorskip("sqlalchemy")
     source = """

@@ -55,9 +55,9 @@ def _execute(original: Any) -> Any:
                 with suppress(Exception):
                     await asyncio.wait_for(original(self, int), _ENDS_WITHIN)
             raise
-        if not commits:
-            return result
-        return note_commit() if result else None
+        if commits and result:  # the thread is in no block, so it has put nothing on record
+            note_commit()
+        return None if commits else result
 
     return execute
 

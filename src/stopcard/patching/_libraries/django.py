@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 from weakref import WeakSet
 
-from stopcard import NEVER, Cancelled, current_token
+from stopcard import Cancelled, current_token
 
 from .._install import Library, Patch
 from .._stoppable import stoppable
@@ -78,10 +78,11 @@ def _run_hooks(original: Any) -> Any:
     """A `COMMIT` and its `on_commit` hooks are one step."""
 
     def run_hooks(self: Any) -> Any:
-        if not self.run_on_commit or current_token() is NEVER:
+        if not self.run_on_commit:
             return original(self)
+        limit = outlasting(_HOOK_SECONDS, "the on_commit hooks") if stoppable() else nullcontext()
         try:
-            with outlasting(_HOOK_SECONDS, "the on_commit hooks"):
+            with limit:
                 return original(self)
         finally:
             note_commit()
