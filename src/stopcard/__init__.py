@@ -19,8 +19,7 @@ A `DeadlineBudget` is such a boundary, with one allowance that its stages share:
 
 from . import _django_threads
 from ._blocks.current import check, current_token
-from ._blocks.scope import scope
-from ._blocks.shield import shield
+from ._blocks.scope import scope, shield
 from ._blocks.time_limit import time_limit
 from ._tokens.clock import Clock, SystemClock
 from ._tokens.durations import parse_duration

@@ -1,11 +1,13 @@
-"""`time_limit`: a limit on one block or function."""
+"""`time_limit`: a limit on one block or, as a decorator, on each call. Stages decorate so too."""
 
+import inspect
 from collections.abc import Callable
-from functools import partial
-from types import TracebackType
-from typing import ParamSpec, TypeVar
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from functools import partial, wraps
+from types import CoroutineType, TracebackType
+from typing import Any, ParamSpec, TypeVar
 
-from .._tokens.arguments import require_name
+from .._tokens.arguments import NOT_RUN_YET, require_callable, require_name
 from .._tokens.async_with import AsyncWith
 from .._tokens.durations import MILLISECOND, SECOND, Duration, show, to_ns
 from .._tokens.errors import DeadlineExceeded, expiry
@@ -21,7 +23,6 @@ from .block import (
     last_entered,
     starting_block,
 )
-from .decorate import decorate
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -108,3 +109,54 @@ def explain_overrun(overrun: int) -> str:
     if not blocking_is_patched():
         text += " (to stop blocking calls too, call stopcard.patching.patch_blocking() at start-up)"
     return text
+
+
+_LAZY = (*NOT_RUN_YET, AbstractContextManager, AbstractAsyncContextManager)
+
+
+def decorate(function: Any, new_block: Callable[[], AbstractContextManager[object, Any]]) -> Any:
+    """`function`, sync or async, with each call inside a `new_block()`."""
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(decorate(function.__func__, new_block))
+    require_callable(function, "the decorated function")
+    if isinstance(function, type):
+        raise TypeError(f"{function!r} is a class: decorate its methods")
+    if _is_generator(function):
+        raise _generator_error(function)
+    # Another decorator may have hidden what kind of function this is.
+    hides_generator = _is_generator(inspect.unwrap(function))
+
+    async def in_a_task(*args: Any, **kwargs: Any) -> Any:
+        with new_block():
+            return await function(*args, **kwargs)
+
+    def plainly(*args: Any, **kwargs: Any) -> Any:
+        with new_block():
+            result = function(*args, **kwargs)
+            if type(result) is CoroutineType:
+                result.close()
+                raise _coroutine_error(function)
+            if hides_generator and isinstance(result, _LAZY):
+                raise _generator_error(function)
+            return result
+
+    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+    return wraps(function)(in_a_task if is_async else plainly)
+
+
+def _is_generator(function: object) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+
+
+def _coroutine_error(function: object) -> TypeError:
+    return TypeError(
+        f"{function!r} returned a coroutine, which would run with no limit: put this decorator "
+        "directly on the async function"
+    )
+
+
+def _generator_error(function: object) -> TypeError:
+    return TypeError(
+        f"{function!r} is a generator, which would run with no limit: iterate it inside a "
+        "`with` block, or with guard()"
+    )

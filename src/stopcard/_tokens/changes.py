@@ -1,8 +1,7 @@
 """Everything that alters a token which others can see. None of it takes a request back."""
 
 from .clock import SYSTEM
-from .node import STALE, Node
-from .request import Request
+from .node import STALE, Node, Request
 from .watch import connect, deliver, deliver_for_clock, drop_old_links, tidy
 
 

@@ -13,7 +13,7 @@ from .clock import Clock
 from .durations import SECOND, Duration, optional_ns, show, to_ns
 from .errors import expiry, without_stops
 from .lowlevel import has_run_out
-from .request import TIMED_OUT
+from .node import TIMED_OUT
 from .token import CancellationToken, require_token
 
 _OF_SOURCE = True  # CPython makes an instance faster if every argument is given by position

@@ -14,7 +14,7 @@ from .._tokens.durations import Duration, to_ns
 from .._tokens.lowlevel import ns_left, raise_stop
 from .._tokens.token import NEVER, CancellationToken, Cancelled, require_token
 from .._tokens.wait import Wait
-from .take import Take
+from .guard import Take
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

@@ -15,8 +15,7 @@ from .._blocks.block import (
     current_block,
     last_entered,
 )
-from .._blocks.decorate import decorate
-from .._blocks.time_limit import explain_ending
+from .._blocks.time_limit import decorate, explain_ending
 from .._blocks.wrapped import log_wrapping_error
 from .._tokens.arguments import require_bool, require_name
 from .._tokens.async_with import AsyncWith

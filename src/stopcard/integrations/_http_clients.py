@@ -14,10 +14,10 @@ from ..patching._libraries.httpcore import will_be_interrupted
 from ..patching._stoppable import OwnCalls, expect_own_calls, stoppable
 from ._web.headers import HEADER, TimeLeft, time_left
 
-Request = TypeVar("Request")
+HTTPRequest = TypeVar("HTTPRequest")
 Response = TypeVar("Response")
 
-_WAITS = ("lookups", "selectors", "sleep", "sockets", "threads")
+_WAITS = ("lookups", "selectors", "sockets", "threads")
 
 
 def install_patches(*libraries: str) -> None:
@@ -51,8 +51,8 @@ class _Client:
         return _Propagating(transport) if self._propagate else transport
 
 
-class Stopping(_Client, Generic[Request, Response]):
-    def send(self, request: Request, **options: Any) -> Response:
+class Stopping(_Client, Generic[HTTPRequest, Response]):
+    def send(self, request: HTTPRequest, **options: Any) -> Response:
         """Like the library's own `send`. Raises `Interrupted` or `Cancelled` on a stop."""
         response = send_as_own_call(cast(Any, super()).send, request, **options)
         if not response.is_closed:
@@ -60,8 +60,8 @@ class Stopping(_Client, Generic[Request, Response]):
         return cast(Response, response)
 
 
-class AsyncStopping(_Client, Generic[Request, Response]):
-    async def send(self, request: Request, **options: Any) -> Response:
+class AsyncStopping(_Client, Generic[HTTPRequest, Response]):
+    async def send(self, request: HTTPRequest, **options: Any) -> Response:
         """Like the library's own `send`. A block that this task has entered interrupts it."""
         with OwnCalls():
             if will_be_interrupted():

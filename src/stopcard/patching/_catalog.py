@@ -15,7 +15,7 @@ def every_patch() -> list[Patch]:
         f"{name}.{file.name}"
         for name, folder in folders.items()
         for file in iter_modules(folder.__path__)
-        if not file.name.startswith("_") and (file.name != "windows" or sys.platform == "win32")
+        if not file.name.startswith("_")
     )
     return _patches_in(*files)
 

@@ -6,9 +6,8 @@ from contextvars import ContextVar
 from .._blocks.block import OUTSIDE, Block, current_block, last_entered, mark_openings
 from .._tokens.lowlevel import CHECKPOINT, ns_left
 from .._tokens.token import NEVER
-from ._calls import Calls
+from ._calls import Calls, cleanup_token
 from ._cleanup import is_cleanup, place_of
-from ._stops import cleanup_token
 
 
 class _Opening:

@@ -11,8 +11,7 @@ from .._blocks.block import current_block, own_interrupter
 from .._tokens import changes, hooks
 from .._tokens.arguments import require_bool, require_callable
 from .._tokens.lowlevel import descends_from, lineage, own_deadline
-from .._tokens.node import invalidate_views
-from .._tokens.request import TIMED_OUT
+from .._tokens.node import TIMED_OUT, invalidate_views
 
 T = TypeVar("T")
 

@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 
 from ..._tokens.arguments import require_callable, require_plain_callable
 from ..._tokens.durations import Duration
-from .call import Share, read_calls
-from .losses import Discard, discard_all, discard_all_async
+from .call import Discard, Share, discard_all, discard_all_async, read_calls
 from .policy import AllOf, FirstOf, Group
 from .runners import run_in_tasks, run_in_threads
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import Context, copy_context
 from typing import Any, ClassVar, NoReturn, TypeVar
 
-from ..._blocks.shield import shield
+from ..._blocks.scope import shield
 from ..._blocks.time_limit import explain_overrun
 from ..._blocks.wrapped import log_wrapping_error
 from ..._tokens.arguments import require_bool
@@ -19,8 +19,7 @@ from ..._tokens.lowlevel import ns_left
 from ..._tokens.source import CancellationSource
 from ..._tokens.token import NEVER, Cancelled
 from ..._tokens.wait import Wait
-from .call import Call, Following, Share
-from .losses import log_losses, name_some
+from .call import Call, Following, Share, log_losses, name_some
 
 W = TypeVar("W", bound=Wait)
 

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from ..._blocks.block import note_interruption, own_interrupter
 from ..._blocks.current import current_token, note_stop
-from ..._blocks.shield import shield
+from ..._blocks.scope import shield
 from ..._blocks.wrapped import stop_behind
 from ..._tasks.loop import Loop
 from ..._tasks.running import require_loop

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from ..._blocks.block import current_block
-from ..._blocks.shield import shield
+from ..._blocks.scope import shield
 from .._install import Function, Library, Patch
 from .._stdlib.asyncio import as_blocking_call, interrupted
 from .._stoppable import stoppable, stoppable_throughout

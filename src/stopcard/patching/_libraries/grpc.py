@@ -9,7 +9,7 @@ from typing import Any
 from ..._blocks.block import OUTSIDE, current_block, make_current
 from ..._tokens.lowlevel import descends_from
 from ..._tokens.token import CancellationToken, Cancelled
-from ..._waits.take import Take
+from ..._waits.guard import Take
 from .._install import Function, Library, Patch
 from .._stoppable import stoppable_throughout
 

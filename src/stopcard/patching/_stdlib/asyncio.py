@@ -10,8 +10,7 @@ from traceback import walk_stack
 from typing import Any, TypeVar
 
 from ..._blocks.block import BORROWED, Block, current_block, make_current, raise_in_place_of
-from ..._blocks.scope import scope
-from ..._blocks.shield import shield
+from ..._blocks.scope import scope, shield
 from ..._tasks.running import running_loop
 from ..._tokens.arguments import close_unstarted
 from ..._tokens.lowlevel import request_of

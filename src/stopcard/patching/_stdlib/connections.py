@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any
 from weakref import ref
 
-if sys.platform == "win32":
-    from .windows import cancel_calls, wake_loop
+from ..._tokens.clock import SYSTEM
+from ..._tokens.durations import MILLISECOND, SECOND
 
 
 def shut_down(descriptor: int, *, loop: object = None) -> None:
@@ -25,9 +25,9 @@ def shut_down(descriptor: int, *, loop: object = None) -> None:
             borrowed.detach()
         if sys.platform == "win32":
             if loop is None:
-                cancel_calls(descriptor)
+                _cancel_calls(descriptor)
             else:
-                wake_loop(loop, descriptor)
+                _wake_loop(loop, descriptor)
 
 
 # Sockets take no new attribute, and a `WeakSet` is too slow to ask at every receive.
@@ -78,3 +78,40 @@ def cut_short(sock: object) -> OSError:
     # A server takes a reset for its client's leaving, and logs any other error.
     code = errno.ECONNRESET if _is_serving(sock) else errno.ECONNABORTED
     return OSError(code, "the connection was shut down by a stop")
+
+
+if sys.platform == "win32":  # where a shutdown does not end the calls that are blocked on a socket
+    import ctypes
+    from ctypes.wintypes import HANDLE
+
+    _kernel32 = ctypes.WinDLL("kernel32")
+
+    def _cancel_calls(descriptor: int) -> None:
+        """Fail the calls on a socket that has been shut down, now and for the next second.
+
+        A call with a timeout begins with a `select`, which blocks even if it follows the shutdown.
+        """
+        _cancel(socket.dup(descriptor), MILLISECOND)  # its own number may soon be another's
+
+    def _cancel(descriptor: int, pause: int) -> None:
+        _kernel32.CancelIoEx(HANDLE(descriptor), None)
+        if pause < SECOND:
+            SYSTEM.call_at(SYSTEM.now_ns() + pause, lambda: _cancel(descriptor, 2 * pause))
+        else:
+            socket.close(descriptor)
+
+    def _wake_loop(loop: Any, descriptor: int) -> None:
+        """Tell a selector loop, now and for the next second, that a socket is ready.
+
+        To cancel the `select` would crash the loop. A false alarm, once the number is another
+        socket's, is one that a reader must be ready for anyway.
+        """
+
+        def wake(pause: float) -> None:
+            if key := loop._selector.get_map().get(descriptor):
+                loop._process_events([(key, key.events)])
+            if pause < 1:
+                loop.call_later(pause, wake, 2 * pause)
+
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(wake, 0.02)

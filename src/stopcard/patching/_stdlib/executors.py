@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 
 from ..._blocks.block import BORROWED, OPEN, OUTSIDE, Block, current_block, make_current
 from ..._blocks.current import check
-from ..._blocks.scope import scope
-from ..._blocks.shield import shield
+from ..._blocks.scope import scope, shield
 from ..._tokens import log
 from ..._tokens.lowlevel import ns_left
 from ..._tokens.token import Cancelled

@@ -8,7 +8,7 @@ from copy import copy
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from ..._blocks.shield import shield
+from ..._blocks.scope import shield
 from .._calls import Calls
 from .._install import Function, Patch
 from .._stoppable import stoppable

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..._blocks.current import current_token
-from ..._blocks.shield import shield
+from ..._blocks.scope import shield
 from ..._blocks.wrapped import stop_behind
 from ..._tokens.durations import SECOND
 from ..._tokens.system import monotonic_ns, waits

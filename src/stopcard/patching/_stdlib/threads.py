@@ -1,13 +1,22 @@
-"""`Condition`, on which events, queues, semaphores and futures wait, and `Thread.join`."""
+"""A thread's own waits: `sleep`, `join`, and the `Condition` under events, queues and futures."""
 
 import sys
+from _thread import TIMEOUT_MAX
 from contextlib import suppress
 from importlib import import_module
+from inspect import isbuiltin, unwrap
 from threading import Thread
 from traceback import walk_tb
 from typing import Any
 
-from ..._tokens.system import acquire_in_slices, holds_up_signals, release, release_for, waits
+from ..._tokens.system import (
+    LONGEST_SLEEP,
+    acquire_in_slices,
+    holds_up_signals,
+    release,
+    release_for,
+    waits,
+)
 from ..._tokens.token import Cancelled
 from .._calls import Calls
 from .._install import Function, Patch, install
@@ -155,9 +164,32 @@ def _announce_end(original: Function) -> Function:
     return _delete
 
 
+def _sleep(original: Function) -> Function:
+    replaced = not isbuiltin(unwrap(original))  # by a mock, say, which must still be called
+
+    def sleep(seconds: Any, /) -> Any:
+        if (
+            seconds is None
+            or not waits(seconds, LONGEST_SLEEP)
+            or (calls := stoppable(sleeps=True)) is None
+        ):
+            return original(seconds)
+        if replaced:
+            calls.check()
+            return original(seconds)
+        while seconds > TIMEOUT_MAX:
+            Waiter().wait(calls, TIMEOUT_MAX)
+            seconds -= int(TIMEOUT_MAX)
+        Waiter().wait(calls, seconds)
+        return None
+
+    return sleep
+
+
 _ANNOUNCE_END = Patch("threading:Thread._delete", _announce_end)
 
 PATCHES = [
+    Patch("time:sleep", _sleep),
     Patch("threading:Condition.wait", _wait),
     Patch("threading:Barrier._wait", _barrier_wait),
     Patch(f"{_FUTURES}:wait", _futures_wait),

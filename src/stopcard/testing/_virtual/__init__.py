@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, Self, TypeVar, cast
 
-from ..._blocks.decorate import decorate
+from ..._blocks.time_limit import decorate
 from ..._tasks.running import running_loop
 from ..._tokens.clock import as_default
 from ..._tokens.durations import SECOND, positive_ns
