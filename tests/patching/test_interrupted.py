@@ -6,6 +6,7 @@ import pickle
 import signal
 import threading
 import time
+from concurrent import futures
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
 
@@ -195,6 +196,14 @@ def test_swallowing_it_changes_no_outcome(clock, limit):
 def test_a_scope_that_it_came_through_checks_on_exit(clock):
     with pytest.raises(DeadlineExceeded), time_limit(1):
         inside(scope(None), swallow)
+        pytest.fail("went on")
+
+
+@pytest.mark.parametrize("pool", [futures.ThreadPoolExecutor, ThreadPoolExecutor])
+def test_so_does_a_pool_whose_job_has_swallowed_it(clock, pool):
+    with pytest.raises(DeadlineExceeded), time_limit(1):
+        with pool(1) as workers:
+            workers.submit(swallow)
         pytest.fail("went on")
 
 

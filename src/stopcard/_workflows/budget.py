@@ -141,7 +141,7 @@ class DeadlineBudget(Boundary, AsyncWith):
         return Stage(self, name, limit, reserve, optional)
 
     def commit(self, name: str = "commit", *, grace: Duration | None) -> Commit:
-        """The point of no return: a block that, once begun, only `grace` or Ctrl-C can stop.
+        """The point of no return: a block that, once begun, no stop from outside can cut.
 
         It is `stopcard.commit`, for this budget even where another is the innermost.
         """

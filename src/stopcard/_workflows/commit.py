@@ -263,7 +263,7 @@ def _is_inside(block: Block) -> Callable[[], bool]:
 
 
 def commit(name: str = "commit", *, grace: Duration | None) -> Commit:
-    """A block that, once begun, only `grace` or Ctrl-C can stop: for a payment, say.
+    """A block that, once begun, no stop from outside can cut: for a payment, say.
 
         with commit("charge", grace=30):
             charge(card)

@@ -13,14 +13,14 @@ from contextvars import Context
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-from ..._blocks.block import JOINED, Block, current_block
+from ..._blocks.block import JOINED, Block, current_block, make_current, note_interruption
 from ..._blocks.current import check
 from ..._tokens.clock import SYSTEM
 from ..._tokens.durations import SECOND
 from ..._tokens.lowlevel import ns_left
 from ..._tokens.source import CancellationSource
 from ..._tokens.system import SIGNAL_SLICE, Countdown, holds_up_signals
-from ..._tokens.token import NEVER, CancellationToken, Cancelled, require_token
+from ..._tokens.token import NEVER, CancellationToken, Cancelled, Interrupted, require_token
 from ..._tokens.watch import unwatch, watch
 from ...patching._stdlib.executors import logging_stops
 
@@ -34,7 +34,7 @@ class Job(futures.Future[T]):
     """
 
     refused = False  # a request came before it had started
-    was_stopped = False  # it was refused, or has failed after a request
+    was_stopped = False  # it was refused or interrupted, or has failed after a request
 
     def __init__(self, stop: CancellationToken, draining: CancellationToken = NEVER) -> None:
         """It follows the current block, and `stop`. `draining` only keeps it from starting."""
@@ -74,9 +74,15 @@ class Job(futures.Future[T]):
     def fail(self, error: BaseException) -> None:
         """End with `error`, unless the job has ended already."""
         self._dequeue()
-        self.was_stopped = self.refused or ns_left(self.token) == 0
+        self.was_stopped |= self.refused or ns_left(self.token) == 0
         with suppress(futures.InvalidStateError):
             self.set_exception(error)
+
+    def note_interruption(self) -> None:
+        """A call of the job was interrupted in another process, which may have swallowed that."""
+        self.was_stopped, undo = True, make_current(self.outer)
+        note_interruption(Interrupted(self.token))
+        undo()
 
     def cancel(self) -> bool:
         if cancelled := super().cancel():
@@ -135,6 +141,7 @@ class Job(futures.Future[T]):
         try:
             return call()
         finally:
+            self.was_stopped = block.interruption is not None
             block.leave(None)  # the future holds what the job gave, for the blocks around to judge
 
 

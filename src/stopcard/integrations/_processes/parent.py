@@ -25,12 +25,12 @@ from multiprocessing.reduction import ForkingPickler
 from multiprocessing.util import Finalize
 from typing import Any
 
-from ..._blocks.block import blocking_is_patched, make_current, note_interruption
+from ..._blocks.block import blocking_is_patched
 from ..._tokens.clock import SYSTEM
 from ..._tokens.durations import MILLISECOND, SECOND
 from ..._tokens.lowlevel import ns_left, request_of
 from ..._tokens.system import Countdown, monotonic_ns
-from ..._tokens.token import NEVER, CancellationToken, Cancelled, Interrupted, portable
+from ..._tokens.token import NEVER, CancellationToken, Cancelled, portable
 from . import worker
 from .jobs import Job, Jobs
 from .stopping import ctrl_c_deferred
@@ -243,10 +243,8 @@ def _settle(
     interrupted: bool,
 ) -> None:
     """Give `job` the outcome in a worker's reply."""
-    if interrupted:  # so that the submitter's blocks check on exit, even if the job swallowed it
-        undo = make_current(job.outer)
-        note_interruption(Interrupted(job.token))
-        undo()
+    if interrupted:
+        job.note_interruption()
     error: Any
     try:
         what = f"the {'result' if trace is None else 'error'} of {name}"

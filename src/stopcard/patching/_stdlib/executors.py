@@ -50,6 +50,8 @@ class _Statement:
                 self._has_stopped_a_job = True
             raise
         finally:
+            if block.interruption is not None:  # which the job may have swallowed
+                self._has_stopped_a_job = True
             block.leave(None)
 
     def _run_as_cleanup(self, calls: Calls, job: Function, /, *args: Any, **kwargs: Any) -> Any:
