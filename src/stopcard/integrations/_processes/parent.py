@@ -48,7 +48,8 @@ class ChildTraceback(Exception):
 
 def default_context() -> BaseContext:
     # A fork would copy gevent's greenlets, and the child would carry on with their work.
-    return multiprocessing.get_context("spawn" if "gevent.monkey" in sys.modules else None)
+    monkey = sys.modules.get("gevent.monkey")
+    return multiprocessing.get_context("spawn" if monkey and monkey.is_anything_patched() else None)
 
 
 def name_of(call: object) -> str:
