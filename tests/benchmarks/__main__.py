@@ -15,7 +15,7 @@ USUAL = (
     "long_jobs",
     "integrations",
 )
-WITH_SERVERS = ("patching", "lateness", "databases", "soaks", "load")  # see docs/performance.md
+WITH_SERVERS = ("patching", "lateness", "databases", "soaks", "load", "kills")
 SECTIONS = USUAL + WITH_SERVERS
 
 if __name__ == "__main__":
