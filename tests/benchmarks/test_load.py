@@ -18,7 +18,9 @@ CHOSEN = [
 def test_each_request_gets_its_answer_and_the_database_is_left_whole(setup):
     dsn()
     site, _, server = setup
-    needs = ["greenlet", "sqlalchemy"] if site == "FastAPI" else ["django", "psycopg_pool"]
+    # The sites need SQLAlchemy's psycopg dialect, or Django's pool.
+    pytest.importorskip(*(("sqlalchemy", "2") if site == "FastAPI" else ("django", "5.1")))
+    needs = ["greenlet"] if site == "FastAPI" else ["psycopg_pool"]
     for name in needs + [word for word in server.split() if word in ("gunicorn", "gevent")]:
         pytest.importorskip(name)
     outcome = load.run(load.Setup(*setup), 40)

@@ -68,7 +68,7 @@ def django_settings(**values):
     from django.test import override_settings
 
     if not settings.configured:
-        settings.configure()
+        settings.configure(SECRET_KEY="for the mail of a logged error")
     with override_settings(ALLOWED_HOSTS=["*"], LOGGING_CONFIG=None, **values):
         yield
 

@@ -127,7 +127,7 @@ class Site:
 
 def configured(**values):
     if not settings.configured:
-        settings.configure()
+        settings.configure(SECRET_KEY="for the mail of a logged error")
     return override_settings(ALLOWED_HOSTS=["*"], LOGGING_CONFIG=None, **values)
 
 

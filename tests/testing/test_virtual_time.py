@@ -546,7 +546,8 @@ def test_uvloop_is_refused_whichever_comes_first():
             pass
 
     with pytest.raises(RuntimeError, match="cannot drive the event loop of uvloop"):
-        uvloop.run(enter())
+        with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+            runner.run(enter())
     with virtual_time(), pytest.raises(RuntimeError, match="cannot drive the event loop of uvloop"):
         with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
             runner.run(asyncio.sleep(3600))

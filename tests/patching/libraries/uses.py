@@ -570,8 +570,9 @@ def _sleeps_sent(server):
 @contextmanager
 def _engine_on_postgres(driver, ports):
     pytest.importorskip(driver)
+    sqlalchemy = pytest.importorskip("sqlalchemy", "2" if driver == "psycopg" else None)
     with postgres.own_server() as server:
-        engine = pytest.importorskip("sqlalchemy").create_engine(
+        engine = sqlalchemy.create_engine(
             f"postgresql+{driver}://", connect_args=server.options, pool_size=POOL, max_overflow=0
         )
         yield _use_engine(engine, _COUNT_AND_SLEEP, server.sleeping, _sleeps_sent(server), _BACKEND)

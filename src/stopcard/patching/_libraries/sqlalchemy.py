@@ -144,6 +144,18 @@ def _handle_error(original: Any) -> Any:
     return handle
 
 
+def _reset(original: Any) -> Any:
+    """Before 2.1, a pool takes a connection back only if its reset has raised an `Exception`."""
+
+    def reset(fairy: Any, /, *args: Any, **options: Any) -> None:
+        try:
+            original(fairy, *args, **options)
+        except Cancelled as stop:  # the pool logs this and goes on, and the next call raises again
+            raise ConnectionAbortedError("a stop has ended the reset of a connection") from stop
+
+    return reset
+
+
 _DIALECT = "sqlalchemy.engine.default:DefaultDialect"
 _CONTEXT = "sqlalchemy.engine.default:DefaultExecutionContext"
 _PSYCOPG2 = "sqlalchemy.dialects.postgresql.psycopg2:PGDialect_psycopg2"
@@ -167,6 +179,7 @@ PATCHES = Library(
     Patch(f"{_CONTEXT}._setup_result_proxy", _make_result),
     Patch(f"{_CONTEXT}.fetchall_for_returning", _fetch_inserted, optional=True),
     Patch("sqlalchemy.engine.base:Connection._handle_dbapi_exception", _handle_error),
+    Patch("sqlalchemy.pool.base:_ConnectionFairy._reset", _reset),
     Patch(f"{_TRANSACTION}.__exit__", _leave_session_transaction),
     Patch(f"{_ASYNC}.engine:AsyncConnection.__aexit__", handing_back),
     Patch(f"{_ASYNC}.session:AsyncSession.__aexit__", handing_back),

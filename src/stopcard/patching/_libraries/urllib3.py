@@ -93,7 +93,7 @@ def _errors() -> Any:
 
 PATCHES = Library(
     "urllib3",
-    oldest="1.26.12",
+    oldest="1.26.13",
     otherwise="a stop may add a slot to its pool, and a body that was cut may read as whole",
 ).patches(
     Patch("urllib3.connectionpool:HTTPConnectionPool._get_conn", _get_conn),
