@@ -13,7 +13,7 @@ _PUSH, _POP, _WITH = (dis.opmap[name] for name in ("PUSH_EXC_INFO", "POP_TOP", "
 _MATCHES = (dis.opmap["CHECK_EXC_MATCH"], dis.opmap["CHECK_EG_MATCH"])
 
 
-class _Handlers:
+class _ExceptionTable:
     """The handlers of one function. A handler is named by the index of its way out."""
 
     def __init__(self, code: CodeType) -> None:
@@ -49,14 +49,14 @@ class _Handlers:
         return found
 
 
-_handlers_of = lru_cache(maxsize=512)(_Handlers)
+_table_of = lru_cache(maxsize=512)(_ExceptionTable)
 
 
 def is_in_finally(code: CodeType, offset: int, *, but_not_at: int | None = None) -> bool:
     """Whether the instruction at `offset` is in a `finally` that does not hold `but_not_at` too."""
     if not code.co_exceptiontable:
         return False
-    handlers = _handlers_of(code)
+    handlers = _table_of(code)
 
     def clauses(offset: int) -> set[int]:
         key = handlers.operations[offset // 2], handlers.positions[offset // 2]
@@ -69,7 +69,7 @@ def caught_kinds(frame: FrameType, *, but_not_at: int | None = None) -> list[obj
     """What the `except` clauses around a frame's instruction name, unless around `but_not_at`."""
     if not frame.f_code.co_exceptiontable:
         return []
-    handlers, line = _handlers_of(frame.f_code), frame.f_lineno
+    handlers, line = _table_of(frame.f_code), frame.f_lineno
     older = () if but_not_at is None else handlers.around(but_not_at // 2)
     kinds: list[object] = []
     for handler in handlers.around(frame.f_lasti // 2):

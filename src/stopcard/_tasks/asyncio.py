@@ -158,14 +158,14 @@ class AsyncioLoop(Loop):
     def call_later(self, ns: int, callback: Callable[[], object]) -> asyncio.TimerHandle:
         return self.native.call_later(block_seconds(ns), callback, context=self._context)
 
-    def parking(self) -> "_Parking":
-        return _Parking(self.native)
+    def parking(self) -> "_AsyncioParking":
+        return _AsyncioParking(self.native)
 
     async def pause(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
 
-class _Parking:
+class _AsyncioParking:
     __slots__ = ("_future", "_loop")
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:

@@ -81,14 +81,14 @@ class TrioLoop(Loop):
     def call_later(self, ns: int, callback: Callable[[], object]) -> TimerHandle:
         return SYSTEM.call_at(monotonic_ns() + ns, lambda: self.call_soon(callback))
 
-    def parking(self) -> "_Parking":
-        return _Parking()
+    def parking(self) -> "_TrioParking":
+        return _TrioParking()
 
     async def pause(self, seconds: float) -> None:
         await trio.sleep(seconds)
 
 
-class _Parking:
+class _TrioParking:
     __slots__ = ("_event",)
 
     def __init__(self) -> None:

@@ -40,7 +40,7 @@ class Watch(dict[Any, Node | None]):
 
     def __init__(self) -> None:
         self.links: list[_Link] = []
-        self.timers: list[_Timer] = []
+        self.timers: list[_DeadlineTimer] = []
         self.deliverers: list[object] = []  # the first entry delivers
 
 
@@ -53,7 +53,7 @@ class _Link:
         self.parents = parents
 
 
-class _Timer:
+class _DeadlineTimer:
     __slots__ = ("due", "handle", "rang", "token")
 
     def __init__(self, token: Node, due: int) -> None:
@@ -195,7 +195,7 @@ def _retime(token: Node) -> None:
                 timer.cancel()
                 _discard(timers, timer)
         if needed and due is not None:
-            timers.append(_Timer(token, due))
+            timers.append(_DeadlineTimer(token, due))
         if due == (token._deadline if watchers else None):  # invariant 4
             return
 

@@ -43,58 +43,58 @@ def on_overrun(listener: Callable[[Overrun], object], *, after: Duration = 1) ->
     require_plain_callable(listener, "listener")
     if (delay := to_ns(after, "after")) is None or delay < 0:
         raise ValueError(f"after must be finite and not negative, not {after!r}")
-    return _Lookout(listener, delay).registration
+    return _OverrunListener(listener, delay).registration
 
 
-class _Lookout:
-    """One listener, and who is running each open boundary, stage and commit."""
+class _OverrunListener:
+    """One listener, and each boundary, stage and commit that is open."""
 
     def __init__(self, listener: Callable[[Overrun], object], delay: int) -> None:
         self._listener, self.delay = listener, delay
-        self.runners: dict[object, _Runner] = {}
-        trace: Tracer = partial(_Runner, self)
+        self.blocks: dict[object, _TracedBlock] = {}
+        trace: Tracer = partial(_TracedBlock, self)
         self.registration = add_to(tracers, trace)
 
     def look(self, boundary: Boundary) -> None:
         running = [each for each in boundary._stages.copy() if each._outcome == "running"]
         stage, name = (running[-1], running[-1]._name) if running else (None, None)
-        if runner := self.runners.get(stage) or self.runners.get(boundary):
-            where = summarize(places(runner.stack()))
+        if block := self.blocks.get(stage) or self.blocks.get(boundary):
+            where = summarize(places(block.stack()))
             if boundary._ended is None and self.registration in tracers:
                 call_each([self._listener], Overrun(boundary._name, name, where))
 
 
-class _Runner:
-    """The thread, task or greenlet that has entered `subject`. It times a boundary's overrun."""
+class _TracedBlock:
+    """Knows who has entered `subject`: a thread, task or greenlet. It times an overrun too."""
 
     _registration: Registration | None = None
     _timer: TimerHandle | None = None
 
-    def __init__(self, lookout: _Lookout, subject: Any) -> None:
-        self._lookout, self._subject = lookout, subject
+    def __init__(self, listening: _OverrunListener, subject: Any) -> None:
+        self._listening, self._subject = listening, subject
         self._interrupter = last_entered().interrupter
         self._greenlet = (greenlet := sys.modules.get("greenlet")) and greenlet.getcurrent()
         self._thread = threading.get_ident()
-        lookout.runners[subject] = self
+        listening.blocks[subject] = self
         if isinstance(subject, Boundary):
             watch_soon(subject._token, self)
 
     def begin_watching(self) -> None:
         self._registration = self._subject._token.register(self._set_timer)
-        if self._subject not in self._lookout.runners:  # it has ended meanwhile
+        if self._subject not in self._listening.blocks:  # it has ended meanwhile
             self()
 
     def __call__(self) -> None:
         """End, as its subject is left."""
-        self._lookout.runners.pop(self._subject, None)
+        self._listening.blocks.pop(self._subject, None)
         if self._registration and not self._registration.unregister() and self._timer:
             self._timer.cancel()
 
     def _set_timer(self) -> None:
         boundary = self._subject
         now = boundary._clock.now_ns()
-        due = now - overrun_ns(boundary._token, now) + self._lookout.delay
-        self._timer = boundary._clock.call_at(due, partial(self._lookout.look, boundary))
+        due = now - overrun_ns(boundary._token, now) + self._listening.delay
+        self._timer = boundary._clock.call_at(due, partial(self._listening.look, boundary))
 
     def stack(self) -> list[tuple[FrameType, int]]:
         if self._interrupter is not None and (task := self._interrupter.task) is not None:

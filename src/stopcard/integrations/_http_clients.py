@@ -39,7 +39,7 @@ def time_to_tell(given: str | bytes | None = None) -> TimeLeft | None:
     return None if current_token().requested else time_left(given)
 
 
-class _Client:
+class _AnyClient:
     _body: type["Body | AsyncBody"]  # a subclass that the library takes for a stream
 
     def __init__(self, *, propagate: bool = False, **options: Any) -> None:
@@ -51,7 +51,7 @@ class _Client:
         return _Propagating(transport) if self._propagate else transport
 
 
-class Stopping(_Client, Generic[HTTPRequest, Response]):
+class Stopping(_AnyClient, Generic[HTTPRequest, Response]):
     def send(self, request: HTTPRequest, **options: Any) -> Response:
         """Like the library's own `send`. Raises `Interrupted` or `Cancelled` on a stop."""
         response = send_as_own_call(cast(Any, super()).send, request, **options)
@@ -60,7 +60,7 @@ class Stopping(_Client, Generic[HTTPRequest, Response]):
         return cast(Response, response)
 
 
-class AsyncStopping(_Client, Generic[HTTPRequest, Response]):
+class AsyncStopping(_AnyClient, Generic[HTTPRequest, Response]):
     async def send(self, request: HTTPRequest, **options: Any) -> Response:
         """Like the library's own `send`. A block that this task has entered interrupts it."""
         with OwnCalls():

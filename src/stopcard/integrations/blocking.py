@@ -42,7 +42,7 @@ class _Sink(Protocol[T_contra]):
     def put(self, item: T_contra, /, *, timeout: float) -> object: ...
 
 
-class _Lock(Protocol):
+class _Acquirable(Protocol):
     def acquire(self, *, timeout: float) -> bool: ...
 
 
@@ -70,7 +70,7 @@ def put(queue: _Sink[T], item: T, token: CancellationToken | None = None) -> Non
         return
 
 
-def acquire(lock: _Lock, token: CancellationToken | None = None) -> None:
+def acquire(lock: _Acquirable, token: CancellationToken | None = None) -> None:
     """Acquire a lock or a semaphore. Raises `Cancelled` on a stop, without holding it."""
     for timeout in _slices(lock, "lock", "acquire", token):
         if _unpatched(lock.acquire, timeout=timeout):

@@ -164,7 +164,7 @@ def _end(tree: "Tree", grace: float) -> _Outputs:
     return outputs
 
 
-class _Group:
+class _ProcessGroup:
     """Starts a child in a process group of its own. Raises `ValueError` if `options` deny that."""
 
     def __init__(self, args: Any, options: dict[str, Any]) -> None:
@@ -228,4 +228,4 @@ def _prepare_then_lead(prepare: Callable[[], object]) -> None:
 if sys.platform == "win32":
     from ._processes.windows import Tree
 else:
-    Tree = _Group
+    Tree = _ProcessGroup

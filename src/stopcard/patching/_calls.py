@@ -136,7 +136,7 @@ class Calls:
                     abort(target)
 
     def begin_watching(self) -> None:
-        watch(self.token, _Waker(self))
+        watch(self.token, _CallsWaker(self))
         if ns_left(self.token) == 0:
             self.wake()
 
@@ -145,7 +145,7 @@ class Calls:
         return self._locks.setdefault(_process, RLock())
 
 
-class _Waker:
+class _CallsWaker:
     """What the token holds in place of the `Calls`, for as long as somebody else keeps that."""
 
     __slots__ = ("_calls", "_token")

@@ -422,7 +422,7 @@ def _redis(ports):
 @contextmanager
 def _redis_pubsub(ports):
     redis, _ = pytest.importorskip("redis"), pytest.importorskip("hiredis")
-    address = redis_address(ports)
+    address, confirmed = redis_address(ports), threading.Event()
 
     def next_message():
         while (message := listener.get_message(timeout=600)) is None:
@@ -430,7 +430,10 @@ def _redis_pubsub(ports):
         return message
 
     def hang():
+        confirmed.clear()
         listener.subscribe("quiet")
+        next_message()  # the confirmation, during whose read a stop would break the connection
+        confirmed.set()
         while True:
             next_message()
 
@@ -445,7 +448,7 @@ def _redis_pubsub(ports):
         next_message()
         yield Use(
             hang=hang,
-            hanging=lambda: client.pubsub_numsub("quiet")[0][1],
+            hanging=lambda: confirmed.is_set() and client.pubsub_numsub("quiet")[0][1],
             sent=lambda: client.info("commandstats")["cmdstat_subscribe"]["calls"],
             connection=connection,
         )

@@ -145,11 +145,11 @@ class JobObject:
         _close_handle(self._handle)
 
     def _set_flags(self, flags: int) -> None:
-        limits = _ExtendedLimits(_Limits(flags=flags))
+        limits = _ExtendedLimits(_BasicLimits(flags=flags))
         _set_job(self._handle, _EXTENDED_LIMITS, ctypes.byref(limits), ctypes.sizeof(limits))
 
 
-class _Limits(ctypes.Structure):  # JOBOBJECT_BASIC_LIMIT_INFORMATION
+class _BasicLimits(ctypes.Structure):  # JOBOBJECT_BASIC_LIMIT_INFORMATION
     _fields_ = (
         ("times", c_int64 * 2),
         ("flags", DWORD),
@@ -161,7 +161,7 @@ class _Limits(ctypes.Structure):  # JOBOBJECT_BASIC_LIMIT_INFORMATION
 
 
 class _ExtendedLimits(ctypes.Structure):  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
-    _fields_ = (("basic", _Limits), ("io", c_int64 * 6), ("memory", c_size_t * 4))
+    _fields_ = (("basic", _BasicLimits), ("io", c_int64 * 6), ("memory", c_size_t * 4))
 
 
 class _Accounting(ctypes.Structure):  # JOBOBJECT_BASIC_ACCOUNTING_INFORMATION

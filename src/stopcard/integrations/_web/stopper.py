@@ -76,8 +76,11 @@ class Stopper:
         cls, interrupter: Interrupter, has_committed: Callable[[float], bool], *, told: bool
     ) -> Self | None:
         """`told` is whether the app was listening when the client hung up."""
-        is_plain = _find_handler(interrupter.task, interrupter.token) == _Handler(interrupter.task)
-        if is_plain and not told and not has_committed(PATIENCE):
+        handler = _find_handler(interrupter.task, interrupter.token)
+        if told and handler.thread is not None:
+            # If the app cancels its await just as the thread stops, asyncio would log the stop.
+            handler.thread.add_done_callback(_was_stopped)
+        if handler == _Handler(interrupter.task) and not told and not has_committed(PATIENCE):
             return None
         return cls(interrupter, has_committed, told=told)
 

@@ -19,7 +19,7 @@ T = TypeVar("T")
 _KEY = "_stopcard_statement"  # in the pool's own dictionary, since a pool may be unhashable
 
 
-class _Statement:
+class _WithPool:
     """A `with` statement of a thread pool, in the block around it."""
 
     def __init__(self) -> None:
@@ -66,15 +66,15 @@ class _Statement:
             raise calls.stop() from stop
 
 
-def _open_statement(pool: object) -> _Statement | None:
-    statement: _Statement | None = vars(pool).get(_KEY)
+def _open_statement(pool: object) -> _WithPool | None:
+    statement: _WithPool | None = vars(pool).get(_KEY)
     return statement if statement is not None and statement.block.state is OPEN else None
 
 
 def _enter(original: Function) -> Function:
     def __enter__(pool: Any) -> Any:  # noqa: N807
         if stoppable_throughout() is not None and not _has_its_own_rules(pool):
-            vars(pool)[_KEY] = _Statement()
+            vars(pool)[_KEY] = _WithPool()
         return original(pool)
 
     return __enter__
