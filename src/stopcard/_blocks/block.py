@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar, Token, copy_context
 from enum import Enum, auto
 from functools import wraps
+from sys import exception
 from traceback import walk_stack
 from types import TracebackType
 from typing import Any
@@ -77,6 +78,7 @@ class Block:
     """
 
     # Most blocks never set these. Without slots, CPython makes an instance faster.
+    owner: object = None  # for the layer above, which tells its blocks apart by it
     opening: Any = None  # see `mark_openings`
     interruption: Interrupted | None = None  # the first whose stop came through it, while open
     handling = 0  # the id of the exception that was being handled at entry, so not raised inside
@@ -98,7 +100,8 @@ class Block:
         self.boundary = boundary  # the innermost one that `token` follows, for the layer above
         self.kept = kept  # the tokens that work started inside it follows for good
         self.interrupts = interrupts
-        self.owner = owner  # for the layer above, which tells its blocks apart by it
+        if owner is not None:
+            self.owner = owner
         self.state = OPEN
         self.skipped = False  # it has let go: whoever still holds it follows `outer`
         self.commit: object = None  # the last that began inside it, for the layer above
@@ -109,8 +112,8 @@ class Block:
             self.opening = (adds_nothing and outer.opening) or _mark_opening()
         if outer is None:  # `OUTSIDE`, which is never entered
             return
-        if sys.exception() is not None:
-            self.handling = id(sys.exception())
+        if exception() is not None:
+            self.handling = id(exception())
         if _threads_inherit:
             _keep_from_new_threads()
         if (loop := running_loop()) is not None and (task := loop.task_if_running()) is not None:
@@ -399,7 +402,7 @@ def note_interruption(stop: Interrupted) -> None:
     for frame, line in walk_stack(sys._getframe(1)):
         traceback = TracebackType(traceback, frame, frame.f_lasti, line or 0)
     with_whole_stack = Interrupted(stop.token).with_traceback(traceback)
-    with_whole_stack.__context__ = sys.exception()
+    with_whole_stack.__context__ = exception()
     for block in last_entered().chain():
         came_through = block.state is OPEN and request_of(block.token) is request_of(stop.token)
         if came_through and block.interruption is None:

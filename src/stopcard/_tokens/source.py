@@ -9,6 +9,7 @@ from typing import Self
 
 from . import changes, hooks
 from .async_with import AsyncWith
+from .changes import retire
 from .clock import Clock
 from .durations import SECOND, Duration, optional_ns, show, to_ns
 from .errors import expiry, without_stops
@@ -87,9 +88,8 @@ class CancellationSource(AsyncWith):
 
     def close(self) -> None:
         """Freeze the token as it is: no later request reaches it, or passes through it."""
-        token = self._token
-        token._time_left()
-        changes.retire(token, ())
+        self._token._time_left()
+        retire(self._token, ())
 
     def __enter__(self) -> Self:
         return self

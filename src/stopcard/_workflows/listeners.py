@@ -41,7 +41,7 @@ def call_each(functions: Iterable[Callable[..., Any]], *args: object) -> list[An
     results = []
     for function in functions:
         try:
-            results.append(function(*args))
+            results.append(function(*args) if args else function())
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException:
@@ -51,4 +51,6 @@ def call_each(functions: Iterable[Callable[..., Any]], *args: object) -> list[An
 
 def begin_tracing(subject: object) -> list[Callable[[], object]]:
     """What to call when `subject` ends, in order."""
-    return call_each(tracers.copy().values(), subject)[::-1]
+    endings = call_each(tracers.copy().values(), subject)
+    endings.reverse()
+    return endings

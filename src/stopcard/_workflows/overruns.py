@@ -19,7 +19,7 @@ from .._tokens.lowlevel import overrun_ns
 from .._tokens.registration import Registration
 from .._tokens.watch import watch_soon
 from .boundary import Boundary
-from .listeners import Tracer, add_to, call_each, tracers
+from .listeners import add_to, call_each, tracers
 from .where import places, summarize
 
 
@@ -52,8 +52,13 @@ class _OverrunListener:
     def __init__(self, listener: Callable[[Overrun], object], delay: int) -> None:
         self._listener, self.delay = listener, delay
         self.blocks: dict[object, _TracedBlock] = {}
-        trace: Tracer = partial(_TracedBlock, self)
-        self.registration = add_to(tracers, trace)
+        self.registration = add_to(tracers, self._trace)
+
+    def _trace(self, subject: object) -> Callable[[], object]:
+        self.blocks[subject] = block = _TracedBlock(self, subject)
+        if isinstance(subject, Boundary):
+            watch_soon(subject._token, block)
+        return block.end
 
     def look(self, boundary: Boundary) -> None:
         running = [each for each in boundary._stages.copy() if each._outcome == "running"]
@@ -67,25 +72,20 @@ class _OverrunListener:
 class _TracedBlock:
     """Knows who has entered `subject`: a thread, task or greenlet. It times an overrun too."""
 
-    _registration: Registration | None = None
-    _timer: TimerHandle | None = None
-
     def __init__(self, listening: _OverrunListener, subject: Any) -> None:
         self._listening, self._subject = listening, subject
         self._interrupter = last_entered().interrupter
         self._greenlet = (greenlet := sys.modules.get("greenlet")) and greenlet.getcurrent()
         self._thread = threading.get_ident()
-        listening.blocks[subject] = self
-        if isinstance(subject, Boundary):
-            watch_soon(subject._token, self)
+        self._registration: Registration | None = None
+        self._timer: TimerHandle | None = None
 
     def begin_watching(self) -> None:
         self._registration = self._subject._token.register(self._set_timer)
         if self._subject not in self._listening.blocks:  # it has ended meanwhile
-            self()
+            self.end()
 
-    def __call__(self) -> None:
-        """End, as its subject is left."""
+    def end(self) -> None:
         self._listening.blocks.pop(self._subject, None)
         if self._registration and not self._registration.unregister() and self._timer:
             self._timer.cancel()
