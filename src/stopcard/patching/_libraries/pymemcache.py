@@ -1,7 +1,7 @@
 """pymemcache, which tidies up after a call only in `except Exception`.
 
 A deadline needs no patch, since `Interrupted` is an `Exception`. A cancel would leave a client with
-its broken socket, and would cost a pool one slot for good.
+its broken socket, and would cost a pool one slot for good. A closed client connects again.
 """
 
 from collections.abc import Iterator
@@ -10,17 +10,7 @@ from typing import Any
 
 from ..._tokens.token import Cancelled
 from .._install import Function, Library, Patch
-
-
-def _close_after_a_stop(original: Function) -> Function:
-    def command(client: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(client, *args, **kwargs)
-        except Cancelled:
-            client.close()  # its next command connects again
-            raise
-
-    return command
+from .._stdlib.sockets import closing_on_a_stop
 
 
 def _free_the_slot_after_a_stop(original: Function) -> Function:
@@ -39,8 +29,8 @@ def _free_the_slot_after_a_stop(original: Function) -> Function:
 PATCHES = Library(
     "pymemcache", oldest="3.5.0", otherwise="a cancel will break a client, or shrink its pool"
 ).patches(
-    Patch("pymemcache.client.base:Client._fetch_cmd", _close_after_a_stop),
-    Patch("pymemcache.client.base:Client._store_cmd", _close_after_a_stop),
-    Patch("pymemcache.client.base:Client._misc_cmd", _close_after_a_stop),
+    Patch("pymemcache.client.base:Client._fetch_cmd", closing_on_a_stop),
+    Patch("pymemcache.client.base:Client._store_cmd", closing_on_a_stop),
+    Patch("pymemcache.client.base:Client._misc_cmd", closing_on_a_stop),
     Patch("pymemcache.pool:ObjectPool.get_and_release", _free_the_slot_after_a_stop),
 )

@@ -269,7 +269,7 @@ def _outside_any_block(original: Function) -> Function:
 
 
 def closing_on_a_stop(original: Function) -> Function:
-    """For a handshake: as after a connect, its caller closes the socket only after an `OSError`."""
+    """For a handshake or a client's command, whose caller closes it only after an `Exception`."""
 
     def closing(sock: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
