@@ -15,13 +15,12 @@ from enum import Enum, auto
 from functools import wraps
 from sys import exception
 from traceback import walk_stack
-from types import TracebackType
 from typing import Any
 
 from .._tasks.interrupter import ARMED, QUIET, Interrupter
 from .._tasks.running import is_newer_task, newest_task, running_loop
 from .._tokens import changes, hooks
-from .._tokens.errors import exit_behind, only_ended_late, without_stops
+from .._tokens.errors import as_if_raised_in, exit_behind, only_ended_late, without_stops
 from .._tokens.lowlevel import (
     CHECKPOINT,
     has_run_out,
@@ -398,10 +397,8 @@ def raise_in_place_of(error: BaseException | None, leaving: BaseException | None
 def note_interruption(stop: Interrupted) -> None:
     """Have each block that `stop` comes through check on exit, whoever swallows it."""
     # The traceback of `stop` will reach only as far as the frame that catches it.
-    traceback = None
-    for frame, line in walk_stack(sys._getframe(1)):
-        traceback = TracebackType(traceback, frame, frame.f_lasti, line or 0)
-    with_whole_stack = Interrupted(stop.token).with_traceback(traceback)
+    frames = (frame for frame, _ in walk_stack(sys._getframe(1)))
+    with_whole_stack = as_if_raised_in(frames, Interrupted(stop.token))
     with_whole_stack.__context__ = exception()
     for block in last_entered().chain():
         came_through = block.state is OPEN and request_of(block.token) is request_of(stop.token)

@@ -1,5 +1,7 @@
 """`DeadlineExceeded`, and how an owner tells its own stops from other errors."""
 
+from collections.abc import Iterable
+from types import FrameType, TracebackType
 from typing import TypeVar
 
 from .token import CancellationToken, Cancelled
@@ -58,6 +60,14 @@ def exit_behind(stop: BaseException, handling: int) -> BaseException | None:
             return earlier
         earlier = earlier.__context__
     return None
+
+
+def as_if_raised_in(frames: Iterable[FrameType], stop: Stop) -> Stop:
+    """Give `stop` a traceback through `frames`, innermost first, as they stand now."""
+    traceback = None
+    for frame in frames:
+        traceback = TracebackType(traceback, frame, frame.f_lasti, frame.f_lineno or 0)
+    return stop.with_traceback(traceback)
 
 
 def broke_connection(stop: Stop) -> Stop:

@@ -15,7 +15,7 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Any, Self
 
 from ..._blocks.block import current_block
@@ -23,6 +23,7 @@ from ..._blocks.wrapped import stop_behind
 from ..._tasks.asyncio_cancels import context_of
 from ..._tasks.awaits import awaiting
 from ..._tasks.interrupter import Interrupter
+from ..._tokens.errors import as_if_raised_in
 from ..._tokens.lowlevel import ns_left
 from ..._tokens.system import Countdown
 from ..._tokens.token import CancellationToken, Cancelled
@@ -108,11 +109,8 @@ class Stopper:
     async def _stop_child(self, handler: _Handler) -> None:
         child = handler.task
         if not (handler.is_stopping or child.cancelling() or child.done()):
-            self.stop, self.cancelled = Cancelled(self._token), child
-            self.stop.__context__ = handler.error
-            for frame in reversed(handler.frames):  # as if it had been raised in the handler
-                place = frame, frame.f_lasti, frame.f_lineno
-                self.stop.__traceback__ = TracebackType(self.stop.__traceback__, *place)
+            self.stop = as_if_raised_in(reversed(handler.frames), Cancelled(self._token))
+            self.stop.__context__, self.cancelled = handler.error, child
             child.cancel()
         await asyncio.wait([child])
         if not _was_stopped(child):
