@@ -98,15 +98,21 @@ class Take:
 T = TypeVar("T")
 
 
-class Guarded(Generic[T]):
+class _Guard(Generic[T]):
+    """What the two kinds of guarded iterator keep. `T` is the kind of iterator inside."""
+
     __slots__ = ("_idle", "_items", "_plain", "_token", "_trail")
 
-    def __init__(self, items: Iterator[T], token: CancellationToken, idle: int | None) -> None:
+    def __init__(self, items: T, token: CancellationToken, idle: int | None) -> None:
         self._items = items
         self._token = token
         self._idle = idle
         self._trail = None if idle is None else Trail()
         self._plain = token is NEVER and idle is None  # a scope would add nothing
+
+
+class Guarded(_Guard[Iterator[T]]):
+    __slots__ = ()
 
     def __iter__(self) -> Self:
         return self
@@ -129,15 +135,8 @@ class Guarded(Generic[T]):
             self._items.close()
 
 
-class GuardedAsync(Generic[T]):
-    __slots__ = ("_idle", "_items", "_plain", "_token", "_trail")
-
-    def __init__(self, items: AsyncIterator[T], token: CancellationToken, idle: int | None) -> None:
-        self._items = items
-        self._token = token
-        self._idle = idle
-        self._trail = None if idle is None else Trail()
-        self._plain = token is NEVER and idle is None
+class GuardedAsync(_Guard[AsyncIterator[T]]):
+    __slots__ = ()
 
     def __aiter__(self) -> Self:
         return self
