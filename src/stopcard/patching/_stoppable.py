@@ -3,7 +3,7 @@
 import sys
 from contextvars import ContextVar
 
-from .._blocks.block import OUTSIDE, Block, current_block, last_entered, mark_openings
+from .._blocks.block import OUTSIDE, current_block, last_entered, mark_openings
 from .._tokens.lowlevel import CHECKPOINT, ns_left
 from .._tokens.token import NEVER
 from ._calls import Calls, cleanup_token
@@ -46,23 +46,19 @@ def _find_calls(*, sleeps: bool) -> Calls | None:
     token, opening = block.token, block.opening  # None if the block is older than the patch
     if token is NEVER:
         return None
+    place = opening.place if opening else ()
     if opening is None or block is not current:
-        calls = Calls(token, opening.place if opening else (), current.token)
+        calls = Calls(token, place, current.token)
     else:
-        calls = opening.calls = opening.calls or Calls(token, opening.place)
+        calls = opening.calls = opening.calls or Calls(token, place)
     if ns_left(token, None, CHECKPOINT) != 0:
         return calls
     if calls.spares(sys._getframe(1)):
         return None
-    if _is_cleanup(block, sleeps=sleeps):
-        place = opening.place if opening else ()
+    if is_cleanup(place, block.handling, sleeps=sleeps):
         return Calls(cleanup_token(token), place, current.token, is_cleanup=True)
     calls.wake()  # its timer may be late
     return calls
-
-
-def _is_cleanup(block: Block, *, sleeps: bool) -> bool:
-    return is_cleanup(block.opening.place if block.opening else (), block.handling, sleeps=sleeps)
 
 
 # The patches stop calls everywhere after `patch_blocking`. Without it they stop only the calls of
