@@ -2,6 +2,7 @@ import asyncio
 import contextvars
 import gc
 import math
+import sys
 import threading
 import weakref
 from concurrent import futures
@@ -424,3 +425,25 @@ def test_main_threads_slices_leave_a_timeout_and_a_jobs_own_timeout_error_as_the
     with pytest.raises(TimeoutError) as caught:
         job.result()
     assert caught.value is own is job.exception(1000)
+
+
+def test_ctrl_c_as_the_with_statement_begins_to_end_stops_the_jobs():
+    def ctrl_c_in_what_exit_calls(frame, event, _):
+        if event == "call" and frame.f_back.f_code is ThreadPoolExecutor.__exit__.__code__:
+            raise KeyboardInterrupt  # which also unsets this function
+
+    started, over = threading.Event(), CancellationSource()
+
+    def job():
+        started.set()
+        with scope(over.token):
+            current_token().wait()
+
+    with pytest.raises(KeyboardInterrupt), ThreadPoolExecutor(1) as pool:
+        future = pool.submit(job)
+        started.wait()
+        sys.setprofile(ctrl_c_in_what_exit_calls)
+    reason = future.token.reason
+    over.cancel()
+    pool.shutdown()
+    assert reason == "KeyboardInterrupt"

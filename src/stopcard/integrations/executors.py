@@ -57,8 +57,12 @@ class _Pool(futures.Executor):
     ) -> None:
         if error is not None and _interrupts(error):
             self._jobs.stop(type(error).__name__)
-        with shield(None):  # so that no job outlives the statement
-            self.shutdown()
+        try:
+            with shield(None):  # so that no job outlives the statement
+                self.shutdown()
+        except KeyboardInterrupt:  # it may have come before the wait for the jobs began
+            self._jobs.stop("KeyboardInterrupt")
+            raise
         if error is None:
             self._jobs.check()
 
